@@ -1,0 +1,1 @@
+"""Lockstep compiles a whole PyTorch training step into one native program."""

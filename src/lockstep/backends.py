@@ -1,0 +1,24 @@
+"""Turns the `backend` argument of `lockstep.compile` into a function from traces to programs."""
+
+from __future__ import annotations
+
+from lockstep.trace.ir import Backend, Program, Trace
+
+
+def _eager(trace: Trace) -> Program:
+    from lockstep.trace.eager import EagerProgram
+
+    return EagerProgram(trace)
+
+
+_BY_NAME: dict[str, Backend] = {"eager": _eager}
+
+
+def resolve(backend: object) -> Backend:
+    if isinstance(backend, str) and backend in _BY_NAME:
+        return _BY_NAME[backend]
+    raise ValueError(f"unknown backend {backend!r}: choose from {', '.join(map(repr, _BY_NAME))}")
+
+
+def release_memory() -> None:
+    """Free what the backends keep between programs."""

@@ -1,0 +1,46 @@
+"""The exceptions and the warning that cross stage boundaries."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """A line of the program being compiled."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class GraphBreak(RuntimeError):
+    """Raised under `fullgraph=True` where part of the call would have run eagerly."""
+
+
+class EagerWarning(UserWarning):
+    """Part of a compiled call runs eagerly. The message names the line and the cause."""
+
+
+class Unsupported(Exception):
+    """A backend can't compile a trace. The caller runs that code eagerly and reports the reason."""
+
+    def __init__(self, reason: str, where: Location | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.where = where
+
+
+class Rerun(Exception):
+    """A program stopped before its commit point, so nothing visible has changed, the random state included.
+
+    The caller runs the same code again in the interpreter, which takes the other branch or raises eager's error.
+    `check` is the number of the trace's `Check` that failed, counted in trace order, or None for any other cause.
+    """
+
+    def __init__(self, reason: str, check: int | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.check = check

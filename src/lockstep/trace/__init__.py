@@ -1,0 +1,1 @@
+"""The trace: the torch calls that capture recorded, in order."""

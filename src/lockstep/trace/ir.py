@@ -1,0 +1,149 @@
+"""What capture hands to a backend, and what it gets back.
+
+A trace is straight-line code over tensors and run-time numbers. Running its nodes in order on real inputs has every
+effect that the recorded code had on tensors: writes in place, `.grad`, the random stream. Effects on other Python
+objects are capture's own business.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from lockstep.errors import Location
+
+Number = bool | int | float
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    """All that a program may assume about a tensor. Its address and storage offset are free to change."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> TensorType:
+        return TensorType(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class TensorVar:
+    """One tensor object, with the type it had when first seen. An in-place call returns the same variable."""
+
+    id: int
+    type: TensorType
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class NumberVar:
+    """A Python number known only at run time. It always has the type of `example`, its value in the recording."""
+
+    id: int
+    example: Number
+
+
+Var = TensorVar | NumberVar
+
+
+@dataclass(frozen=True, slots=True)
+class Mode:
+    """The thread's settings that decide what a torch call does."""
+
+    grad: bool
+    inference: bool = False
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()  # the device types that have it on
+    autocast_cache: bool = True
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Call:
+    """A call to one of torch's native functions, or to one of `trace.tensor_state`.
+
+    `args`, `kwargs` and `result` nest variables and constants in tuples, lists and slices. In `result`, anything
+    but a variable is ignored.
+    """
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    result: Any
+    mode: Mode
+    where: Location
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Item:
+    """`tensor.item()`."""
+
+    tensor: TensorVar
+    result: NumberVar
+    where: Location
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Arithmetic:
+    """Python arithmetic on numbers, at least one of which came from a tensor. `op` is a key of `numbers.OPERATORS`."""
+
+    op: str
+    args: tuple[NumberVar | Number, ...]
+    result: NumberVar
+    where: Location
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Check:
+    """The rest of the trace holds only if `number` equals its example."""
+
+    number: NumberVar
+    where: Location
+
+
+Node = Call | Item | Arithmetic | Check
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Trace:
+    """Input tensors are distinct objects, though their memory may overlap.
+
+    `grads` gives the `.grad` on entry of every input whose `.grad` the trace reads or accumulates into: another
+    input, or None. Outputs are results of nodes, never inputs.
+    """
+
+    tensors: tuple[TensorVar, ...]
+    numbers: tuple[NumberVar, ...]
+    grads: Mapping[TensorVar, TensorVar | None]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Var, ...]
+
+
+class Program(Protocol):
+    """A compiled trace."""
+
+    @property
+    def kernels(self) -> int:
+        """Generated kernels launched by a call."""
+
+    @property
+    def library_calls(self) -> int:
+        """Calls to ATen or BLAS made by a call."""
+
+    @property
+    def pinned(self) -> Sequence[NumberVar]:
+        """Input numbers whose examples were compiled in. The caller must guard their values."""
+
+    def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
+        """Run on inputs of the trace's types and return its outputs, or raise `Rerun` with nothing changed."""
+
+    def describe(self) -> str:
+        """What was compiled, as text."""
+
+
+Backend = Callable[[Trace], Program]
+"""Compiles a trace or raises `Unsupported`. It leaves the random state and the thread's modes as it found them."""
