@@ -11,7 +11,14 @@ def _eager(trace: Trace) -> Program:
     return EagerProgram(trace)
 
 
-_BY_NAME: dict[str, Backend] = {"eager": _eager}
+def _aten(trace: Trace) -> Program:
+    from lockstep.lower.lowering import lower
+    from lockstep.program.aten import AtenProgram
+
+    return AtenProgram(lower(trace))
+
+
+_BY_NAME: dict[str, Backend] = {"eager": _eager, "aten": _aten}
 
 
 def resolve(backend: object) -> Backend:

@@ -1,0 +1,153 @@
+"""Values, views and the nodes that lowering produces.
+
+A `Value` is a flat buffer that never changes once it is computed. Every tensor is a `View` of one, with eager's own
+strides, so view operators leave no node behind and a write in place is a new value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from lockstep.errors import Location
+from lockstep.torch_private import Operator
+
+CPU = torch.device("cpu")
+NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+class Value:
+    """`size` elements of `dtype`, compared by identity. One that nothing defines holds anything, like `torch.empty`."""
+
+    __slots__ = ("device", "dtype", "size")
+
+    def __init__(self, dtype: torch.dtype, size: int, device: torch.device = CPU) -> None:
+        self.dtype = dtype
+        self.size = size
+        self.device = device
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def flat(self) -> View:
+        return View(self, (self.size,), (1,), 0)
+
+
+class View(NamedTuple):
+    value: Value
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+
+class Scalar(NamedTuple):
+    """A run-time Python number as an operator's argument. It promotes types as a number does, not as a tensor."""
+
+    value: Value
+
+
+class Node(Protocol):
+    @property
+    def reads(self) -> Sequence[Value]: ...
+
+    @property
+    def defines(self) -> Sequence[Value]: ...
+
+    @property
+    def where(self) -> Location: ...
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Op:
+    """An operator call, with a view or a scalar for each tensor or run-time number.
+
+    `results` has a view for each new tensor that the operator returns, and None for any other returned item. An
+    operator that works in place is given copies: `updates` are those copies after the call, in the order of
+    `schema.written_arguments`.
+    """
+
+    op: Operator
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    results: tuple[View | None, ...]
+    updates: tuple[View, ...]
+    where: Location
+
+    @property
+    def reads(self) -> list[Value]:
+        return [operand.value for operand in operands((self.args, tuple(self.kwargs.values())))]
+
+    @property
+    def defines(self) -> list[Value]:
+        return [view.value for view in (*self.results, *self.updates) if view is not None]
+
+
+class Failure(NamedTuple):
+    """Why a program gave up before its commit point: the arguments of `Rerun`."""
+
+    reason: str
+    check: int | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Require:
+    """Stops the program unless every element of `condition` is true."""
+
+    condition: View
+    failure: Failure
+    where: Location
+
+    @property
+    def reads(self) -> list[Value]:
+        return [self.condition.value]
+
+    @property
+    def defines(self) -> list[Value]:
+        return []
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Graph:
+    """Nodes are in a valid order, which for those that draw random numbers is also eager's.
+
+    `updates` maps an input to the value that its memory holds after the call. `outputs` are dense views of distinct
+    values that outlive the call.
+    """
+
+    tensors: tuple[Value, ...]
+    numbers: tuple[Value, ...]
+    constants: Mapping[Value, torch.Tensor]
+    nodes: tuple[Node, ...]
+    updates: Mapping[Value, Value]
+    outputs: tuple[View, ...]
+
+    @property
+    def escaping(self) -> set[Value]:
+        return {*self.updates.values(), *(view.value for view in self.outputs)}
+
+    @property
+    def given(self) -> set[Value]:
+        return {*self.tensors, *self.numbers, *self.constants}
+
+
+def operands(nested: Any) -> Iterator[View | Scalar]:
+    """The views and scalars in an operator's arguments."""
+    for part in nested:
+        kind = type(part)
+        if kind is View or kind is Scalar:
+            yield part
+        elif kind is list or kind is tuple:
+            yield from operands(part)

@@ -1,0 +1,136 @@
+"""Arithmetic on shapes and strides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from math import prod
+
+import torch
+
+from lockstep.graph.ir import CPU, Value, View
+
+Ints = tuple[int, ...]
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie between a view's first and last, both included."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The dimensions, outermost first."""
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def dense_strides(shape: Sequence[int], order: Iterable[int] | None = None) -> Ints:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(list(range(len(shape)) if order is None else order)):
+        strides[dim] = step
+        step *= shape[dim]
+    return tuple(strides)
+
+
+def new_dense(
+    dtype: torch.dtype, shape: Sequence[int], order: Iterable[int] | None = None, device: torch.device = CPU
+) -> View:
+    return View(Value(dtype, prod(shape), device), tuple(shape), dense_strides(shape, order))
+
+
+@lru_cache(maxsize=4096)
+def merge_dims(shape: Ints, strides: Ints) -> tuple[Ints, Ints]:
+    """The fewest dimensions that visit the same addresses in the same order. Equal walks give equal results."""
+    sizes: list[int] = []
+    steps: list[int] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if size == 1:
+            continue
+        if steps and steps[-1] == size * stride:
+            sizes[-1] *= size
+            steps[-1] = stride
+        else:
+            sizes.append(size)
+            steps.append(stride)
+    return tuple(sizes), tuple(steps)
+
+
+def permute(view: View, order: Sequence[int]) -> View:
+    shape, strides = view.shape, view.strides
+    return View(view.value, tuple([shape[dim] for dim in order]), tuple([strides[dim] for dim in order]), view.offset)
+
+
+def walk(view: View, order: Sequence[int] | None = None) -> View:
+    """`view` with its dimensions visited in `order` and merged: only the sequence of addresses is kept."""
+    if order is not None:
+        view = permute(view, order)
+    return View(view.value, *merge_dims(view.shape, view.strides), view.offset)
+
+
+def is_sequential(view: View) -> bool:
+    """Whether a merged view visits its whole value from first element to last."""
+    return view.offset == 0 and (
+        (view.shape == (view.value.size,) and view.strides == (1,)) or (view.value.size == 1 and not view.shape)
+    )
+
+
+def covers(view: View) -> bool:
+    """Whether a view has each element of its value exactly once."""
+    return view.numel == view.value.size and (view.numel == 0 or is_sequential(walk(view, memory_order(view.strides))))
+
+
+def expand(view: View, shape: Sequence[int]) -> View:
+    extra = len(shape) - len(view.shape)
+    kept = [0 if size == 1 else stride for size, stride in zip(view.shape, view.strides, strict=True)]
+    return View(view.value, tuple(shape), (0,) * extra + tuple(kept), view.offset)
+
+
+def reshape(view: View, shape: Sequence[int]) -> View | None:
+    """The same walk under another shape, or None if strides can't express it."""
+    sizes, steps = map(list, merge_dims(view.shape, view.strides))
+    strides = []
+    for size in reversed(shape):
+        if size == 1:
+            strides.append(0)
+            continue
+        if not sizes or sizes[-1] % size:
+            return None
+        strides.append(steps[-1])
+        sizes[-1] //= size
+        steps[-1] *= size
+        if sizes[-1] == 1:
+            del sizes[-1], steps[-1]
+    return View(view.value, tuple(shape), tuple(reversed(strides)), view.offset)
+
+
+def compose(inner: View, outer: View) -> View | None:
+    """Where a buffer's element i is `inner`'s i-th element, what `outer` reads of it, as a merged view.
+
+    Returns None if strides can't express it. Think of i as a number whose digits are `inner`'s indices: each
+    dimension of `outer` must step one digit, or several whole digits in turn, and no digit may overflow.
+    """
+    radices = inner.shape
+    places = dense_strides(radices)
+    start = [outer.offset // place % radix for place, radix in zip(places, radices, strict=True)]
+    highest = list(start)
+    dims: list[tuple[int, int]] = []
+    for size, stride in zip(reversed(outer.shape), reversed(outer.strides), strict=True):
+        if stride == 0:
+            dims.append((size, 0))
+            continue
+        while size > 1:
+            digit = next((d for d, place in enumerate(places) if place <= stride), None)
+            if digit is None or stride % places[digit]:
+                return None
+            step, count = stride // places[digit], size
+            if (size - 1) * step >= radices[digit]:
+                count = radices[digit] // step
+                if count < 2 or radices[digit] % step or size % count:
+                    return None
+            dims.append((count, step * inner.strides[digit]))
+            highest[digit] += (count - 1) * step
+            size, stride = size // count, stride * count
+    if any(high >= radix for high, radix in zip(highest, radices, strict=True)):
+        return None
+    offset = inner.offset + sum(digit * stride for digit, stride in zip(start, inner.strides, strict=True))
+    dims.reverse()
+    return walk(View(inner.value, tuple(size for size, _ in dims), tuple(stride for _, stride in dims), offset))

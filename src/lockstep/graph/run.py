@@ -1,0 +1,49 @@
+"""Carries out one operator node with a real ATen call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lockstep.errors import Rerun
+from lockstep.graph import schema
+from lockstep.graph.ir import Op, Scalar, View
+from lockstep.trace.ir import Mode
+from lockstep.trace.replay import in_mode
+
+
+@contextmanager
+def below_autograd() -> Iterator[None]:
+    """The graph already holds autograd's and autocast's work, so neither may act on its calls again."""
+    with in_mode(Mode(grad=False, inference=torch.is_inference_mode_enabled())):
+        yield
+
+
+def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View, torch.Tensor]]:
+    """Call the operator and return each of its results. Its updates are written where `tensor_of` says they live."""
+    updates = iter(node.updates)
+
+    def realise(part: Any, written: bool) -> Any:
+        kind = type(part)
+        if kind is View:
+            return tensor_of(next(updates)).copy_(tensor_of(part)) if written else tensor_of(part)
+        if kind is Scalar:
+            return tensor_of(View(part.value, (), ())).item()
+        return [realise(item, written) for item in part] if kind is list else part
+
+    written = schema.written_names(node.op, node.args, node.kwargs)
+    names = list(schema.positions(node.op))
+    args = [realise(part, name in written) for name, part in zip(names, node.args, strict=False)]
+    kwargs = {name: realise(node.kwargs[name], name in written) for name in names if name in node.kwargs}
+    try:
+        returned = node.op(*args, **kwargs)
+    except Exception as error:
+        raise Rerun(f"{node.op} raised at {node.where}: {error}") from error
+    results = [(view, item) for view, item in zip(node.results, schema.flatten(returned), strict=True) if view]
+    for view, tensor in results:
+        if (tensor.shape, tensor.dtype) != (view.shape, view.dtype):
+            raise Rerun(f"{node.op} at {node.where} returned another shape or dtype than when it was compiled")
+    return results

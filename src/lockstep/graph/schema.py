@@ -1,0 +1,65 @@
+"""What an operator's schema says about its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from lockstep.torch_private import Operator, schema_of
+
+# These update running statistics, and their schemas don't say so. Those with a `training` argument only when it is set.
+_UNMARKED_WRITES = dict.fromkeys(
+    ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"),
+    ("running_mean", "running_var"),
+)
+
+
+@cache
+def name_of(op: Operator) -> str:
+    """An ATen operator's name without its overload, and any other operator's with its namespace."""
+    return str(schema_of(op).name).removeprefix("aten::")
+
+
+@cache
+def positions(op: Operator) -> dict[str, int]:
+    return {argument.name: position for position, argument in enumerate(schema_of(op).arguments)}
+
+
+@cache
+def _marked(op: Operator) -> tuple[str, ...]:
+    return tuple(a.name for a in schema_of(op).arguments if a.alias_info is not None and a.alias_info.is_write)
+
+
+def argument(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], name: str, default: Any = None) -> Any:
+    position = positions(op).get(name, len(args))
+    return args[position] if position < len(args) else kwargs.get(name, default)
+
+
+def written_names(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+    unmarked = _UNMARKED_WRITES.get(name_of(op))
+    if unmarked and argument(op, args, kwargs, "training", True):
+        return unmarked + _marked(op)
+    return _marked(op)
+
+
+def written_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The tensors that a call writes in place."""
+    return [
+        item
+        for item in flatten([argument(op, args, kwargs, n) for n in written_names(op, args, kwargs)])
+        if item is not None
+    ]
+
+
+def flatten(returned: Any) -> list[Any]:
+    """An operator's returned items, with lists spliced in."""
+    if type(returned) not in (list, tuple):
+        return [returned]
+    return [item for part in returned for item in flatten(part)]
+
+
+def draws_random_numbers(op: Operator) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags

@@ -1,0 +1,1 @@
+"""Lowering: turns a trace into a graph by running it on stand-in tensors."""

@@ -1,0 +1,45 @@
+"""Collects a graph's nodes, and turns writes in place into new values."""
+
+from __future__ import annotations
+
+import torch
+
+from lockstep.errors import Location
+from lockstep.graph import layout
+from lockstep.graph.ir import Node, Op, Value, View
+from lockstep.lower.stand_ins import Memory, StandIns
+
+
+class GraphBuilder:
+    def __init__(self) -> None:
+        self.stand_ins = StandIns()
+        self.nodes: list[Node] = []
+        self.constants: dict[Value, torch.Tensor] = {}
+        self.where = Location("<step>", 0)
+
+    def add(self, node: Node) -> None:
+        self.nodes.append(node)
+
+    def constant(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A stand-in for a tensor that the step builds from Python data."""
+        view = layout.new_dense(tensor.dtype, tensor.shape, layout.memory_order(tensor.stride()), tensor.device)
+        self.constants[view.value] = tensor.clone().as_strided((view.value.size,), (1,))
+        return self.stand_ins.create(view)
+
+    @staticmethod
+    def updated(target: View) -> View:
+        """The view that receives what an operator writes to `target`."""
+        old = target.value
+        if layout.covers(target):
+            return View(Value(old.dtype, old.size, old.device), target.shape, target.strides)
+        return layout.new_dense(old.dtype, target.shape, layout.memory_order(target.strides), old.device)
+
+    def write(self, memory: Memory, target: View, update: View) -> None:
+        """Make `memory` hold `update` where `target` lies."""
+        if layout.covers(target):
+            memory.value = update.value
+        elif target.numel:
+            old = memory.value
+            memory.value = Value(old.dtype, old.size, old.device)
+            args = (old.flat(), update, target.shape, target.strides, target.offset)
+            self.add(Op(torch.ops.aten.as_strided_scatter.default, args, {}, (memory.value.flat(),), (), self.where))

@@ -1,0 +1,112 @@
+"""How a trace's results and effects are made from the buffers that its graph returns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from lockstep import torch_private
+from lockstep.graph import layout
+from lockstep.graph.ir import View
+from lockstep.lower.stand_ins import StandIns
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """A tensor or number made from a base: one of the input tensors followed by the graph's outputs."""
+
+    base: int
+    geometry: tuple[tuple[int, ...], tuple[int, ...], int] | None = None  # for a view of the base, not the base itself
+    number: bool = False
+    leaf: bool = False  # requires grad and has no history
+    spent: bool = False  # has a history that backward has already freed
+
+
+@dataclass(frozen=True, slots=True)
+class Interface:
+    """`outputs` and `grads` hold positions in `results`, so that one object can be in several places."""
+
+    results: tuple[Result, ...]
+    outputs: tuple[int, ...]
+    grads: tuple[tuple[int, int | None], ...]  # an input's position and its new `.grad`
+    bumped: tuple[int, ...]  # the inputs whose version counters eager advances
+
+    def finish(self, bases: Sequence[torch.Tensor]) -> list[Any]:
+        """Apply the effects that a graph can't express, and return the trace's outputs."""
+        if self.bumped:
+            torch_private.bump_versions([bases[position] for position in self.bumped])
+        made = [_make(result, bases[result.base]) for result in self.results]
+        for position, grad in self.grads:
+            bases[position].grad = None if grad is None else made[grad]
+        return [made[position] for position in self.outputs]
+
+
+class Results:
+    """Describes the stand-ins that escape, giving each storage one buffer so that results alias as eager's do."""
+
+    def __init__(self, stand_ins: StandIns, inputs: Sequence[torch.Tensor]) -> None:
+        self.stand_ins = stand_ins
+        self.inputs = {id(tensor): position for position, tensor in enumerate(inputs)}
+        self.bases = {stand_ins.memory(tensor).value: position for position, tensor in enumerate(inputs)}
+        self.buffers: list[View] = []
+        self.made: list[Result] = []
+        self._positions: dict[int, int] = {}
+
+    def position(self, escaping: torch.Tensor | View) -> int:
+        """Where a tensor, or the view that holds a number, stands in `made`."""
+        if id(escaping) not in self._positions:
+            self._positions[id(escaping)] = len(self.made)
+            self.made.append(self._describe(escaping))
+        return self._positions[id(escaping)]
+
+    def _describe(self, escaping: torch.Tensor | View) -> Result:
+        if id(escaping) in self.inputs:
+            return Result(self.inputs[id(escaping)])
+        view = escaping if isinstance(escaping, View) else self.stand_ins.view(escaping)
+        geometry = (view.shape, view.strides, view.offset)
+        is_base = False
+        if view.value not in self.bases:
+            is_base = layout.covers(view)
+            self.bases[view.value] = len(self.inputs) + len(self.buffers)
+            self.buffers.append(view if is_base else view.value.flat())
+        base = self.bases[view.value]
+        if isinstance(escaping, View):
+            return Result(base, number=True)
+        spent = escaping.grad_fn is not None
+        return Result(base, None if is_base else geometry, leaf=escaping.requires_grad and not spent, spent=spent)
+
+
+def _make(result: Result, tensor: torch.Tensor) -> Any:
+    if result.number:
+        return tensor.item()
+    if result.geometry is not None:
+        shape, strides, offset = result.geometry
+        tensor = tensor.detach().as_strided(shape, strides, tensor.storage_offset() + offset)
+    if result.leaf:
+        return tensor.detach().requires_grad_()
+    if result.spent:
+        with torch.enable_grad():
+            return _Spent.apply(_ANCHOR, [tensor])
+    return tensor
+
+
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, requires_grad=True, device="cpu")
+
+
+class _Spent(torch.autograd.Function):
+    """Gives a result such as the loss what it has in eager after `backward()`: a history that can't be used again."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, boxed: list[torch.Tensor]) -> torch.Tensor:
+        return boxed[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> NoReturn:
+        raise RuntimeError(
+            "Trying to backward through the graph a second time: the compiled step has already run backward() and "
+            "freed this tensor's graph. Pass retain_graph=True to that call to keep it."
+        )

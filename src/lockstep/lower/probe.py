@@ -1,0 +1,137 @@
+"""Finds the shapes, strides and dtypes that an operator returns, once for each signature.
+
+Where it can, it runs eager's own kernel on zeros, since meta kernels don't always give eager's strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from lockstep import torch_private
+from lockstep.errors import Unsupported
+from lockstep.graph import layout, schema
+from lockstep.graph.ir import NUMBER_DTYPES, Scalar, Value, View, operands
+from lockstep.lower.stand_ins import require_plain
+from lockstep.torch_private import Operator
+
+_WORTH_SKIPPING = 1 << 19  # elements from which running the kernel costs more than a meta kernel does
+_ALWAYS_CONTIGUOUS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+_EXAMPLES = {dtype: kind(1) for kind, dtype in NUMBER_DTYPES.items()}
+
+
+class Fresh(NamedTuple):
+    """The description of a tensor that an operator allocates."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def new_view(self) -> View:
+        return View(Value(self.dtype, layout.span(self.shape, self.strides), self.device), self.shape, self.strides)
+
+
+class Written(NamedTuple):
+    """A returned item that is one of the arguments written in place."""
+
+    position: int
+
+
+class Outcome(NamedTuple):
+    returned: Any  # as the operator nests it, with `Fresh` or `Written` for each tensor
+    written: tuple[Fresh, ...]  # the written arguments afterwards: an `out=` tensor may have been resized
+
+
+class Probe:
+    def __init__(self) -> None:
+        self._known: dict[Any, Outcome] = {}
+
+    def outcome(self, op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Outcome:
+        key = (op, _signature(args), _signature(tuple(kwargs.items())))
+        if key not in self._known:
+            self._known[key] = _find(op, args, kwargs)
+        return self._known[key]
+
+
+def _signature(nested: Any) -> Any:
+    kind = type(nested)
+    if kind is View:
+        return nested.shape, nested.strides, nested.value.dtype, nested.value.device
+    if kind is Scalar:
+        return nested.value.dtype
+    if kind is tuple or kind is list:
+        return tuple([_signature(part) for part in nested])
+    return kind, nested
+
+
+def _find(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Outcome:
+    views = [operand for operand in operands((args, tuple(kwargs.values()))) if isinstance(operand, View)]
+    if _shape_depends_on_data(op, views):
+        raise Unsupported(f"the size of what {op} returns depends on the data")
+    name = schema.name_of(op)
+    if not torch_private.schema_of(op).returns and not any(view.numel == 0 for view in views):
+        written = schema.written_arguments(op, args, kwargs)
+        return Outcome(None, tuple(Fresh(v.shape, v.strides, v.dtype, v.value.device) for v in written))
+    if "::" in name or schema.draws_random_numbers(op):
+        attempts = [True]  # running these for real would have effects
+    else:
+        large = any(view.numel >= _WORTH_SKIPPING for view in views)
+        predictable = name in _ALWAYS_CONTIGUOUS or all(layout.walk(view).strides in ((), (1,)) for view in views)
+        attempts = [True, False] if large and predictable else [False, True]
+    device = torch.device(kwargs.get("device") or next((view.value.device for view in views), "cpu"))
+    for on_meta in attempts[:-1]:
+        with suppress(RuntimeError, IndexError, ValueError):  # zeros aren't valid input to every operator
+            return _run(op, args, kwargs, on_meta, device)
+    try:
+        return _run(op, args, kwargs, attempts[-1], device)
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise Unsupported(f"{op} has no way to tell its result's shape: {str(error).splitlines()[0]}") from error
+
+
+def _shape_depends_on_data(op: Operator, views: list[View]) -> bool:
+    if schema.name_of(op) == "index":
+        return any(view.dtype in (torch.bool, torch.uint8) for view in views[1:])
+    return torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
+
+
+def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, device: torch.device) -> Outcome:
+    given: list[torch.Tensor] = []
+
+    def example(part: Any) -> Any:
+        if type(part) is View:
+            size, where = layout.span(part.shape, part.strides), "meta" if on_meta else part.value.device
+            given.append(torch.zeros(size, dtype=part.dtype, device=where).as_strided(part.shape, part.strides))
+            return given[-1]
+        if type(part) is Scalar:
+            return _EXAMPLES[part.value.dtype]
+        return type(part)(map(example, part)) if type(part) in (list, tuple) else part
+
+    def fresh(tensor: torch.Tensor) -> Fresh:
+        require_plain(tensor.dtype, tensor.layout)
+        return Fresh(tuple(tensor.shape), tensor.stride(), tensor.dtype, device if on_meta else tensor.device)
+
+    def describe(item: Any) -> Any:
+        if type(item) in (list, tuple):
+            return type(item)(map(describe, item))
+        if not isinstance(item, torch.Tensor):
+            return item
+        for position, tensor in enumerate(written):
+            if item is tensor:
+                return Written(position)
+        described = fresh(item)
+        if prod(described.shape) and any(torch_private.shares_storage(item, tensor) for tensor in given):
+            raise Unsupported(f"{op} returns a view, and its schema doesn't say so")
+        given.append(item)
+        return described
+
+    args, kwargs = example(args), {name: example(part) for name, part in kwargs.items()}
+    if on_meta and "device" in schema.positions(op):
+        kwargs["device"] = torch.device("meta")
+    returned = op(*args, **kwargs)
+    written = schema.written_arguments(op, args, kwargs)
+    return Outcome(describe(returned), tuple(map(fresh, written)))

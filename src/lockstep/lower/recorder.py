@@ -1,0 +1,116 @@
+"""The dispatch mode that turns each ATen call on stand-ins into a graph node, skipping the arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+import torch
+
+from lockstep import torch_private
+from lockstep.errors import Unsupported
+from lockstep.graph import schema
+from lockstep.graph.ir import Op, View
+from lockstep.lower import foreach
+from lockstep.lower.builder import GraphBuilder
+from lockstep.lower.numbers import scalar_of
+from lockstep.lower.probe import Fresh, Probe, Written
+from lockstep.lower.stand_ins import require_plain
+from lockstep.torch_private import Operator
+
+
+class _Kind(Enum):
+    METADATA = auto()  # needs no data, so it runs as it is
+    COMPOSITE = auto()  # arrives whole only under inference mode
+    CONSTANT = auto()
+    REFUSED = auto()
+    COMPUTE = auto()
+
+
+_UNMARKED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size"})
+_CHANGES_STORAGE = frozenset({"set_", "resize_", "resize_as_", "_resize_output_", "_neg_view", "_conj"})
+
+
+@cache
+def _classify(op: Operator) -> _Kind:
+    name = schema.name_of(op)
+    if name in ("lift_fresh", "lift_fresh_copy"):
+        return _Kind.CONSTANT
+    if name in _CHANGES_STORAGE or name.startswith(("c10d::", "_c10d_functional")):
+        return _Kind.REFUSED
+    if torch_private.is_composite(op):
+        return _Kind.COMPOSITE
+    if op.is_view or name in _UNMARKED_VIEWS or torch.Tag.inplace_view in op.tags or name.startswith("profiler::"):
+        return _Kind.METADATA
+    return _Kind.COMPUTE
+
+
+class Recorder(torch_private.DispatchMode):
+    def __init__(self, builder: GraphBuilder) -> None:
+        super().__init__()
+        self.builder = builder
+        self.stand_ins = builder.stand_ins
+        self.probe = Probe()
+
+    def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        match _classify(op):
+            case _Kind.COMPUTE:
+                calls = foreach.split(op, args, kwargs)
+                if calls is None:
+                    return self._record(op, args, kwargs)
+                results = [self._record(*call) for call in calls]
+                return results if torch_private.schema_of(op).returns else None
+            case _Kind.METADATA:
+                return op(*args, **kwargs)
+            case _Kind.COMPOSITE:
+                with self:
+                    return torch_private.run_composite(op, args, kwargs)
+            case _Kind.CONSTANT:
+                require_plain(args[0].dtype, args[0].layout)
+                return args[0] if self.stand_ins.knows(args[0]) else self.builder.constant(args[0])
+            case _Kind.REFUSED:
+                raise Unsupported(f"{op} is not compiled")
+
+    def _operand(self, part: Any) -> Any:
+        if isinstance(part, torch.Tensor):
+            return self.stand_ins.view(part)
+        kind = type(part)
+        if kind is list or kind is tuple:
+            return [self._operand(item) for item in part]
+        if kind is torch.SymFloat or kind is torch.SymInt:
+            return scalar_of(part)
+        if kind is torch.Generator:
+            raise Unsupported("a random operator is given its own generator")
+        return part
+
+    def _record(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        operands = tuple(self._operand(args))
+        named = {name: self._operand(part) for name, part in kwargs.items()}
+        outcome = self.probe.outcome(op, operands, named)
+        written = schema.written_arguments(op, args, kwargs)
+        for tensor, after in zip(written, outcome.written, strict=True):
+            if tensor.shape != after.shape:
+                tensor.set_(self.stand_ins.create(after.new_view()))
+                return self._record(op, args, kwargs)
+        targets = [self.stand_ins.view(tensor) for tensor in written]
+        updates = tuple(map(self.builder.updated, targets))
+        results: list[View | None] = []
+
+        def make(item: Any) -> Any:
+            kind = type(item)
+            if kind is list or kind is tuple:
+                return kind(map(make, item))
+            if kind is Fresh:
+                results.append(view := item.new_view())
+                return self.stand_ins.create(view)
+            results.append(None)
+            return written[item.position] if kind is Written else item
+
+        returned = make(outcome.returned)
+        self.builder.add(Op(op, operands, named, tuple(results), updates, self.builder.where))
+        for tensor, target, update in zip(written, targets, updates, strict=True):
+            self.builder.write(self.stand_ins.memory(tensor), target, update)
+        return returned

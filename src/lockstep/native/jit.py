@@ -1,0 +1,95 @@
+"""Compiles LLVM IR for this machine and loads it into the process."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from lockstep.errors import Unsupported
+from lockstep.native import symbols
+from lockstep.native.ir import Module
+
+_lock = threading.RLock()
+_library_numbers = itertools.count()
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def vector_bits(self) -> int:
+        """AVX-512, AVX, or the 128 bits of NEON and SSE."""
+        features = self.features.split(",")
+        return 512 if "+avx512f" in features else 256 if "+avx" in features else 128
+
+
+@cache
+def host() -> Target:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # some systems don't say, and the CPU's name implies its features
+        features = ""
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    backend = llvm.Target.from_triple(target.triple)
+    return backend.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+
+
+@cache
+def _engine() -> Any:
+    _machine(host())
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def _optimised(module: Module, target: Target) -> Any:
+    """The generators vectorise and hoist for themselves, so a few clean-up passes are enough."""
+    machine = _machine(target)
+    parsed = llvm.parse_assembly(str(module))
+    parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
+    parsed.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+    return parsed
+
+
+def assembly(module: Module, target: Target) -> str:
+    with _lock:
+        return str(_machine(target).emit_assembly(_optimised(module, target)))
+
+
+class Library:
+    """A module's machine code, which stays loaded while this object lives."""
+
+    def __init__(self, module: Module) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for name in module.declared:
+            if not name.startswith("llvm."):
+                found = symbols.address(name)
+                if found is None:
+                    raise Unsupported(f"this build of PyTorch doesn't export {name}")
+                builder.import_symbol(name, found)
+        for name in module.functions:
+            builder.export_symbol(name)
+        with _lock:
+            builder.add_object_img(_machine(host()).emit_object(_optimised(module, host())))
+            self._loaded = builder.link(_engine(), f"lockstep{next(_library_numbers)}")
+
+    def address(self, name: str) -> int:
+        return int(self._loaded[name])

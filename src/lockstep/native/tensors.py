@@ -1,0 +1,170 @@
+"""Reads lists of tensors natively, through PyTorch's stable C interface: thousands take microseconds."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from lockstep import torch_private
+from lockstep.errors import Unsupported
+from lockstep.native import symbols
+from lockstep.native.ir import I8, I32, I64, PTR, VOID, Function, Module, Reg, Type, Variable
+from lockstep.native.jit import Library
+from lockstep.trace.ir import TensorType
+
+OVERLAP = "a tensor that the step writes in place shares memory with another of its inputs"
+
+_REQUIRES_GRAD = "requires_grad"
+
+
+def int64_array(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
+    return (ctypes.c_int64 * len(values))(*values)
+
+
+class TensorChecker:
+    """Compares a list of plain, strided tensors with `types`. Returns the index of the first that differs, or -1."""
+
+    def __init__(self, types: Sequence[TensorType]) -> None:
+        words = [len(types)]
+        for kind in types:
+            device = kind.device
+            words += [id(kind.requires_grad), dtype_code(kind.dtype), _device_code(device.type)]
+            words += [-1 if device.index is None else device.index, len(kind.shape), *kind.shape, *kind.strides]
+        self._expected = int64_array(words)
+        self._check = _routines()["check"]
+
+    def __call__(self, tensors: list[torch.Tensor]) -> int:
+        return self._check(tensors, self._expected, _REQUIRES_GRAD)
+
+
+class Binder:
+    """Reads tensors' addresses, and checks that those which a program writes overlap no other.
+
+    The tensors' order in memory hardly changes between calls, so it is kept, and sorting it again is one pass.
+    """
+
+    def __init__(self, sizes: Sequence[int], written: Sequence[bool]) -> None:
+        watched = [position for position, size in enumerate(sizes) if size] if any(written) else []
+        self._count = len(sizes)
+        self._extents = int64_array([len(watched), *(w for p in watched for w in (p, sizes[p], written[p]))])
+        self._bind = _routines()["bind"]
+
+    def new_table(self) -> ctypes.Array[ctypes.c_int64]:
+        return int64_array([0] * self._count)
+
+    def bind(self, tensors: list[torch.Tensor], table: Any) -> bool:
+        """Write an address for each tensor to `table`. There may be more tensors than sizes. False on an overlap."""
+        return bool(self._bind(tensors, table, self._extents))
+
+
+@cache
+def dtype_code(dtype: torch.dtype) -> int:
+    return _ask("aoti_torch_get_dtype", torch.empty(0, dtype=dtype, device="cpu"))
+
+
+@cache
+def _device_code(kind: str) -> int:
+    return _ask("aoti_torch_get_device_type", torch.empty(0, device=kind))
+
+
+def _ask(getter: str, tensor: torch.Tensor) -> int:
+    answer = ctypes.c_int32()
+    call = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)(symbols.address(getter) or 0)
+    call(id(tensor) + _handle_offset(), ctypes.byref(answer))
+    return answer.value
+
+
+@cache
+def _handle_offset() -> int:
+    """Where a Python tensor keeps its `at::Tensor`, whose address is the C interface's handle."""
+    tensor = torch.empty(0, device="cpu")
+    for offset in range(object.__basicsize__, torch.Tensor.__basicsize__, 8):
+        if ctypes.c_int64.from_address(id(tensor) + offset).value == torch_private.implementation_address(tensor):
+            return offset
+    raise Unsupported("this build of PyTorch lays out its tensors in an unknown way")
+
+
+def _getter(f: Function, tensor: Reg, failed: Reg) -> Callable[[str, Type], Reg]:
+    def get(what: str, kind: Type) -> Reg:
+        answer = f.stack(kind)
+        status = f.call(f"aoti_torch_get_{what}", I32, tensor.at(I8, _handle_offset()), answer)
+        with f.when(status.test("ne", 0)):
+            f.leave(failed)
+        return answer.load(kind)
+
+    return get
+
+
+def _write_check(module: Module) -> None:
+    f = module.function("check", I64, PTR, PTR, PTR)
+    tensors, expected, requires_grad = f.parameters
+    cursor = Variable(expected.at(I64, 1))
+    with f.loop(0, expected.load(I64)) as index:
+        tensor, record = f.call("PyList_GetItem", PTR, tensors, index), cursor.get()
+        get = _getter(f, tensor, index)
+        flag = f.call("PyObject_GetAttr", PTR, tensor, requires_grad)
+        f.call("Py_DecRef", VOID, flag)
+        dims = get("dim", I64)
+        codes = [get(what, I32).cast("sext", I64) for what in ("dtype", "device_type", "device_index")]
+        for position, found in enumerate([flag.cast("ptrtoint", I64), *codes, dims]):
+            with f.when(found.test("ne", record.load(I64, position))):
+                f.leave(index)
+        wanted = record.at(I64, 5)
+        for what in ("sizes", "strides"):
+            numbers = get(what, PTR)
+            with f.loop(0, dims) as dim, f.when(numbers.load(I64, dim).test("ne", wanted.load(I64, dim))):
+                f.leave(index)
+            wanted = wanted.at(I64, dims)
+        cursor.set(wanted)
+    f.leave(-1)
+
+
+def _write_bind(module: Module) -> None:
+    f = module.function("bind", I64, PTR, PTR, PTR)
+    tensors, table, extents = f.parameters
+    with f.loop(0, f.call("PyList_Size", I64, tensors)) as index:
+        get = _getter(f, f.call("PyList_GetItem", PTR, tensors, index), f.constant(0))
+        table.store(get("data_ptr", I64), index)
+
+    count, records, record_type = extents.load(I64), extents.at(I64, 1), I64.times(3)
+
+    def start(record: Reg) -> Reg:
+        return table.load(I64, record.lane(0))
+
+    with f.loop(1, count) as index:  # an insertion sort by address
+        moving, place = records.load(record_type, index * 3), Variable(index)
+        with f.forever() as placed:
+            f.exit_unless(place.get() > 0, placed)
+            before = records.load(record_type, place.get() * 3 - 3)
+            f.exit_unless(start(before) > start(moving), placed)
+            records.store(before, place.get() * 3)
+            place.set(place.get() - 1)
+        records.store(moving, place.get() * 3)
+
+    end_of_any, end_of_written = Variable(f.constant(0)), Variable(f.constant(0))
+    with f.loop(0, count) as index:
+        record = records.load(record_type, index * 3)
+        written, end = record.lane(2).test("ne", 0), start(record) + record.lane(1)
+        with f.when(start(record) < written.select(end_of_any.get(), end_of_written.get())):
+            f.leave(0)
+        end_of_any.set(end.intrinsic("smax", end_of_any.get()))
+        end_of_written.set(written.select(end, end_of_written.get()))
+    f.leave(1)
+
+
+@cache
+def _routines() -> dict[str, Any]:
+    module = Module()
+    _write_check(module)
+    _write_bind(module)
+    library = Library(module)
+    obj, pointer = ctypes.py_object, ctypes.c_void_p
+    return {
+        "library": library,
+        "check": ctypes.PYFUNCTYPE(ctypes.c_int64, obj, pointer, obj)(library.address("check")),
+        "bind": ctypes.PYFUNCTYPE(ctypes.c_int64, obj, pointer, pointer)(library.address("bind")),
+    }

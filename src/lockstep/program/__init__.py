@@ -1,0 +1,1 @@
+"""Programs: what runs when a call matches its guards."""
