@@ -1,0 +1,1 @@
+"""Reads the examples that `lockstep converge` trains on."""
