@@ -18,7 +18,13 @@ def _aten(trace: Trace) -> Program:
     return AtenProgram(lower(trace))
 
 
-_BY_NAME: dict[str, Backend] = {"eager": _eager, "aten": _aten}
+def _fuse(trace: Trace) -> Program:
+    from lockstep.program.pipeline import compile_for_cpu
+
+    return compile_for_cpu(trace)
+
+
+_BY_NAME: dict[str, Backend] = {"eager": _eager, "aten": _aten, "fuse": _fuse}
 
 
 def resolve(backend: object) -> Backend:
@@ -29,3 +35,6 @@ def resolve(backend: object) -> Backend:
 
 def release_memory() -> None:
     """Free what the backends keep between programs."""
+    from lockstep.program.memory import free_arenas
+
+    free_arenas()

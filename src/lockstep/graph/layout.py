@@ -134,3 +134,26 @@ def compose(inner: View, outer: View) -> View | None:
     offset = inner.offset + sum(digit * stride for digit, stride in zip(start, inner.strides, strict=True))
     dims.reverse()
     return walk(View(inner.value, tuple(size for size, _ in dims), tuple(stride for _, stride in dims), offset))
+
+
+def blas_layout(view: View) -> tuple[bool, int] | None:
+    """Whether the last two dimensions are stored by columns, and their leading dimension. None if BLAS can't take it."""
+    (rows, columns), (row_stride, column_stride) = view.shape[-2:], view.strides[-2:]
+    for by_columns, count, length, step, lead in (
+        (False, rows, columns, column_stride, row_stride),
+        (True, columns, rows, row_stride, column_stride),
+    ):
+        lead = length if count == 1 else lead
+        if (step == 1 or length == 1) and length <= lead < 1 << 31:
+            return by_columns, lead
+    return None
+
+
+def is_disjoint(view: View, count: int) -> bool:
+    """Whether a walk of `count` steps is sure to visit no address twice."""
+    reach = 0
+    for dim in reversed(memory_order(view.strides)):
+        if view.strides[dim] <= reach:
+            return False
+        reach += (view.shape[dim] - 1) * view.strides[dim]
+    return view.numel == count

@@ -47,3 +47,10 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
         if (tensor.shape, tensor.dtype) != (view.shape, view.dtype):
             raise Rerun(f"{node.op} at {node.where} returned another shape or dtype than when it was compiled")
     return results
+
+
+def laid_out(tensor: torch.Tensor, view: View) -> torch.Tensor:
+    """A returned tensor, or a copy of it, that has memory and the strides which the graph expects."""
+    if tensor.stride() == view.strides and tensor.data_ptr():
+        return tensor
+    return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=tensor.device).copy_(tensor)

@@ -9,6 +9,7 @@ import torch
 
 from lockstep.graph.ir import Graph, Node, Op, Scalar, Value, View
 from lockstep.graph.layout import dense_strides
+from lockstep.graph.loops import POSITION
 
 
 class Names:
@@ -18,6 +19,7 @@ class Names:
         self._names = {value: f"t{position}" for position, value in enumerate(graph.tensors)}
         self._names |= {value: f"n{position}" for position, value in enumerate(graph.numbers)}
         self._names |= {value: f"c{position}" for position, value in enumerate(graph.constants)}
+        self._names[POSITION] = "position"
         self._given = len(self._names)
 
     def text(self, part: Any) -> str:
@@ -48,6 +50,10 @@ class Names:
         defined = ", ".join(f"{self.text(value)}: {self.text(value.dtype)}[{value.size}]" for value in node.defines)
         return f"{defined + ' = ' if defined else ''}{call}  # {node.where}"
 
+    def ending(self, graph: Graph) -> list[str]:
+        writes = [f"{self.text(target)} <- {self.text(value)}" for target, value in graph.updates.items()]
+        return [*writes, f"return {self.text(graph.outputs)}"]
+
 
 def _ints(values: tuple[int, ...]) -> str:
     return ",".join(map(str, values))
@@ -55,6 +61,4 @@ def _ints(values: tuple[int, ...]) -> str:
 
 def graph_text(graph: Graph) -> str:
     names = Names(graph)
-    lines = [names.node(node) for node in graph.nodes]
-    lines += [f"{names.text(target)} <- {names.text(value)}" for target, value in graph.updates.items()]
-    return "\n".join([*lines, f"return {names.text(graph.outputs)}"])
+    return "\n".join([*map(names.node, graph.nodes), *names.ending(graph)])

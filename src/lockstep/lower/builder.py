@@ -24,7 +24,9 @@ class GraphBuilder:
         """A stand-in for a tensor that the step builds from Python data."""
         view = layout.new_dense(tensor.dtype, tensor.shape, layout.memory_order(tensor.stride()), tensor.device)
         self.constants[view.value] = tensor.clone().as_strided((view.value.size,), (1,))
-        return self.stand_ins.create(view)
+        copy = self.updated(view)  # the step may return it or write to it, and the next call needs it as it was
+        self.add(Op(torch.ops.aten.clone.default, (view,), {}, (copy,), (), self.where))
+        return self.stand_ins.create(copy)
 
     @staticmethod
     def updated(target: View) -> View:

@@ -51,10 +51,6 @@ class AtenProgram:
                 if value in self.graph.updates:
                     _flat(tensor, value).copy_(memory[self.graph.updates[value]])
             outputs = [_view(memory[view.value], view) for view in self.graph.outputs]
-            outputs = [
-                t.clone() if v.value in self.graph.constants else t
-                for v, t in zip(self.graph.outputs, outputs, strict=True)
-            ]
         return self.interface.finish([*tensors, *outputs])
 
     def steps(
@@ -78,19 +74,12 @@ class AtenProgram:
         for node in graph.nodes:
             if isinstance(node, Op):
                 for view, tensor in run.call(node, tensor_of):
-                    if tensor.stride() == view.strides and not tensor.storage_offset() and _has_storage(tensor):
-                        memory[view.value] = _flat(tensor, view.value)
-                    else:
-                        tensor_of(view).copy_(tensor)
+                    memory[view.value] = _flat(run.laid_out(tensor, view), view.value)
                 yield node
             elif isinstance(node, Require) and not tensor_of(node.condition).all():
                 raise Rerun(*node.failure)
             for value in self._dying.get(node, ()):
                 memory.pop(value, None)
-
-
-def _has_storage(tensor: torch.Tensor) -> bool:
-    return tensor.numel() == 0 or tensor.data_ptr() != 0
 
 
 def _flat(tensor: torch.Tensor, value: Value) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""Fusion: groups loops into kernels, in an order that has a commit point."""

@@ -1,0 +1,136 @@
+"""Writes a group of loops as one kernel and its launch."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from itertools import pairwise
+
+from lockstep.fuse.grouping import Extent, Group
+from lockstep.fuse.ir import Instruction, Kernel, Launch
+from lockstep.graph import layout
+from lockstep.graph.ir import Failure, Value, View
+from lockstep.graph.loops import POSITION, Apply, Check, Const, Expr, Loop, ReduceColumns, ReduceRows, Scatter
+
+
+def assemble(group: Group, needed_outside: Container[Value]) -> Launch:
+    members = [node for node in group.nodes if isinstance(node, Loop)]
+    size = group.size or members[0].size
+    cuts = sorted({size, 1, *(group.cuts or members[0].cuts())}, reverse=True)
+    if size in (1, group.width):
+        cuts.insert(0, size)  # a kernel always has a first axis that is not part of a row
+    extents = [outer // inner for outer, inner in pairwise(cuts)]
+    width = group.width or (extents[-1] if len(extents) > 1 else 1)
+    outer_axes = sum(cut >= width for cut in cuts[1:])
+
+    body = _Body(cuts[1:], width)
+    for node in members:
+        body.add(node, node in group.row_loops, node.result in needed_outside)
+    instructions = tuple(body.instructions)
+    kernel = Kernel(
+        tuple(extents[1:outer_axes]), tuple(extents[outer_axes:]), len(body.buffers), instructions, body.serial
+    )
+
+    defines = tuple(node.result for node in members if node.result in needed_outside and node.result is not None)
+    reads = tuple(dict.fromkeys(value for node in members for value in node.reads if value not in body.results))
+    in_step = [value for value in reads if value not in body.read_elsewhere]
+    may_overwrite = {
+        result: [value for value in in_step if (value.size, value.nbytes) == (result.size, result.nbytes)]
+        for result in defines
+        if group.local.get(result) is Extent.ELEMENT
+    }
+    takes = {
+        node.result: node.action.target.value for node in members if isinstance(node.action, Scatter) and node.result
+    }
+    return Launch(
+        kernel,
+        extents[0],
+        group.bands or 0,
+        tuple(body.buffers),
+        tuple(body.failures),
+        reads,
+        defines,
+        may_overwrite,
+        takes,
+        members[0].where,
+    )
+
+
+class _Body:
+    """Instructions in SSA form, each computed once."""
+
+    def __init__(self, cuts: list[int], width: int) -> None:
+        self.cuts = cuts  # for each axis, how many counts one step along it is
+        self.width = width
+        self.instructions: dict[Instruction, int] = {}
+        self.buffers: dict[tuple[Value, int], int] = {}
+        self.failures: list[Failure] = []
+        self.results: dict[Value, int] = {}
+        self.read_elsewhere: set[Value] = set()  # operands that are read anywhere but at the count itself
+        self.serial = False
+        self._scale = 1
+
+    def _number(self, instruction: Instruction) -> int:
+        return self.instructions.setdefault(instruction, len(self.instructions))
+
+    def _buffer(self, value: Value, offset: int = 0) -> int:
+        return self.buffers.setdefault((value, offset), len(self.buffers))
+
+    def _strides(self, view: View, scale: int) -> tuple[int, ...]:
+        """A step along each axis, for a view that moves once every `scale` counts."""
+        strides = []
+        dims = list(zip(layout.dense_strides(view.shape), view.shape, view.strides, strict=True))
+        for cut in self.cuts:
+            counts = cut // scale
+            strides.append(
+                next((counts // unit * step for unit, size, step in dims if unit <= counts < unit * size), 0)
+            )
+        return tuple(strides)
+
+    def add(self, node: Loop, by_row: bool, stored: bool) -> None:
+        self._scale = self.width if by_row else 1
+        value = self._expression(node.body[0])
+        dtype, result = node.body[0].dtype, node.result
+        match node.action:
+            case Check(failure):
+                self._number(Instruction("check", dtype, (value,), len(self.failures)))
+                self.failures.append(failure)
+                return
+            case Scatter(combine, target):
+                assert result is not None
+                direct = type(node.body[1]) is Const and node.body[1].number == 0
+                self.serial = not direct or not layout.is_disjoint(target, node.size)
+                args = (value,) if direct else (value, self._expression(node.body[1]))
+                buffer = self._buffer(result, target.offset)
+                self._number(Instruction("scatter", dtype, args, buffer, self._strides(target, 1), combine or ""))
+                return
+            case ReduceColumns(combine):
+                assert result is not None
+                self._number(Instruction("accumulate", dtype, (value,), self._buffer(result), (), combine))
+                return
+            case ReduceRows(combine):
+                value, by_row = self._number(Instruction("reduce", dtype, (value,), detail=combine)), True
+        assert result is not None
+        self.results[result] = value
+        if stored:
+            strides = self._strides(result.flat(), self.width if by_row else 1)
+            self._number(
+                Instruction("store_row" if by_row else "store", dtype, (value,), self._buffer(result), strides)
+            )
+
+    def _expression(self, expr: Expr) -> int:
+        if type(expr) is Apply:
+            return self._number(Instruction(expr.op, expr.dtype, tuple([self._expression(arg) for arg in expr.args])))
+        if isinstance(expr, Const):
+            return self._number(Instruction("const", expr.dtype, detail=expr.digits))
+        if isinstance(expr, View):
+            if expr.value in self.results:
+                return self.results[expr.value]
+            view, shift = expr, ()
+        else:
+            view, shift = expr.source, (self._expression(expr.shift),)
+        strides = self._strides(view, self._scale)
+        if view.value is POSITION:
+            return self._number(Instruction("position", view.dtype, (), -1, strides, str(view.offset)))
+        if shift or self._scale != 1 or not layout.is_sequential(view):
+            self.read_elsewhere.add(view.value)
+        return self._number(Instruction("load", view.dtype, shift, self._buffer(view.value, view.offset), strides))

@@ -1,0 +1,251 @@
+"""The nodes that operators decompose into: loops over expressions, matrix products and random masks.
+
+A loop counts from 0 to its size. Each view in its body is a merged walk (`layout.walk`) that gives an address for
+each count, or has no dimensions and gives the same one always. So every address is affine, and no shape is left.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from lockstep.errors import Location
+from lockstep.graph.ir import Failure, Value, View
+
+if TYPE_CHECKING:
+    from lockstep.graph.text import Names
+
+POSITION = Value(torch.int64, 1 << 62)
+"""Its element i is i, so a view of it is an index expression. It takes no memory."""
+
+FUSED_DTYPES = frozenset(
+    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+)
+
+CHEAP_OPS = frozenset("add sub mul div neg abs min max eq ne lt le gt ge and or xor not shl shr where cast".split())  # noqa: SIM905
+"""With those of `MATH_OPS`, all that an `Apply` can name. `div` truncates integers, and `min` and `max` keep NaN."""
+
+MATH_OPS = frozenset(
+    "rem sqrt floor ceil round trunc exp exp2 expm1 log log2 log10 log1p pow sin cos tan asin acos atan atan2 "  # noqa: SIM905
+    "sinh cosh tanh asinh acosh atanh erf erfc lgamma hypot".split()
+)
+
+
+class Const(NamedTuple):
+    digits: str  # text, so that 0.0 differs from -0.0 and NaN equals itself
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(number: float, dtype: torch.dtype) -> Const:
+        if dtype.is_floating_point:
+            return Const(repr(float(number)), dtype)
+        return Const(str(int(bool(number) if dtype is torch.bool else number)), dtype)
+
+    @property
+    def number(self) -> float:
+        return float(self.digits) if self.dtype.is_floating_point else int(self.digits)
+
+    def text(self, names: Names) -> str:
+        return self.digits
+
+
+class Apply(NamedTuple):
+    """Only `cast` and `where` take or give a 16-bit float: arithmetic on them is done in float32."""
+
+    op: str
+    dtype: torch.dtype
+    args: tuple[Expr, ...]
+
+    def text(self, names: Names) -> str:
+        return f"{names.text(self.dtype) if self.op == 'cast' else self.op}({', '.join(map(names.text, self.args))})"
+
+
+class Gather(NamedTuple):
+    """A load from `source`, moved by `shift` elements. The address is always inside the value."""
+
+    source: View
+    shift: Expr
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.source.dtype
+
+    def text(self, names: Names) -> str:
+        return f"gather({names.text(self.source)}, {names.text(self.shift)})"
+
+
+Expr = View | Const | Apply | Gather
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Element i of the result is the body at count i."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReduceRows:
+    """Combines each run of `width` counts into one element."""
+
+    combine: str
+    width: int
+
+
+@dataclass(frozen=True, slots=True)
+class ReduceColumns:
+    """Cuts the rows of `width` counts into bands, and combines each band into one row.
+
+    Band b starts at row `b * rows // bands`.
+    """
+
+    combine: str
+    width: int
+    bands: int
+
+
+@dataclass(frozen=True, slots=True)
+class Scatter:
+    """The result is `target`'s value, with the body's first expression written at `target` moved by its second.
+
+    Nothing else reads that value, so it is changed in place. `combine` is None to overwrite.
+    """
+
+    combine: str | None
+    target: View
+
+    def text(self, names: Names) -> str:
+        return f"Scatter({self.combine or 'overwrite'}, {names.text(self.target)})"
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """Stops the program unless the body is true at every count."""
+
+    failure: Failure
+
+
+Action = Store | ReduceRows | ReduceColumns | Scatter | Check
+STORE = Store()
+
+
+@dataclass(slots=True, eq=False)
+class Loop:
+    action: Action
+    size: int
+    body: tuple[Expr, ...]
+    result: Value | None
+    where: Location
+    loads: list[View] = field(init=False, repr=False)
+    gathers: list[View] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.loads, self.gathers = [], []
+        for expr in self.body:
+            _collect(expr, self.loads, self.gathers)
+
+    @property
+    def reads(self) -> list[Value]:
+        read = [view.value for view in (*self.loads, *self.gathers) if view.value is not POSITION]
+        return [*read, self.action.target.value] if isinstance(self.action, Scatter) else read
+
+    @property
+    def defines(self) -> list[Value]:
+        return [] if self.result is None else [self.result]
+
+    def cuts(self) -> set[int]:
+        """The strides, in counts, of the axes that a nest of loops needs to run this one."""
+        views = [*self.loads, *self.gathers]
+        if isinstance(self.action, Scatter):
+            views.append(self.action.target)
+        found = {cut for view in views if len(view.shape) > 1 for cut in cuts_of(view)}
+        if isinstance(self.action, ReduceRows | ReduceColumns):
+            found.add(self.action.width)
+        return found
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Matmul:
+    """`out = left @ right`, with equal leading batch dimensions. Each matrix has a layout that BLAS takes."""
+
+    left: View
+    right: View
+    out: View
+    where: Location
+
+    @property
+    def reads(self) -> list[Value]:
+        return [self.left.value, self.right.value]
+
+    @property
+    def defines(self) -> list[Value]:
+        return [self.out.value]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Bernoulli:
+    """Booleans that are true with `probability`, drawn from the default generator as `Tensor.bernoulli_` draws them."""
+
+    probability: float
+    result: Value
+    where: Location
+
+    @property
+    def reads(self) -> list[Value]:
+        return []
+
+    @property
+    def defines(self) -> list[Value]:
+        return [self.result]
+
+
+def _collect(expr: Expr, loads: list[View], gathers: list[View]) -> None:
+    if type(expr) is Apply:
+        for arg in expr.args:
+            _collect(arg, loads, gathers)
+    elif type(expr) is View:
+        loads.append(expr)
+    elif type(expr) is Gather:
+        gathers.append(expr.source)
+        _collect(expr.shift, loads, gathers)
+
+
+def rewrite(expr: Expr, load: Callable[[View], Expr], source: Callable[[View], View]) -> Expr:
+    """`expr` with each loaded view, and each view gathered from, replaced."""
+    if type(expr) is Apply:
+        return Apply(expr.op, expr.dtype, tuple([rewrite(arg, load, source) for arg in expr.args]))
+    if type(expr) is View:
+        return load(expr)
+    if type(expr) is Gather:
+        return Gather(source(expr.source), rewrite(expr.shift, load, source))
+    return expr
+
+
+def subexpressions(expr: Expr) -> Iterator[Expr]:
+    pending = [expr]
+    while pending:
+        yield (part := pending.pop())
+        if type(part) is Apply:
+            pending.extend(part.args)
+        elif type(part) is Gather:
+            pending.append(part.shift)
+
+
+def uniform_or(view: View) -> View:
+    """A walk that stays in one place is written with no dimensions."""
+    return view if any(view.strides) else View(view.value, (), (), view.offset)
+
+
+def cuts_of(view: View) -> Iterator[int]:
+    cut = 1
+    for size in reversed(view.shape[1:]):
+        cut *= size
+        yield cut
+
+
+def nests(cuts: Iterable[int]) -> bool:
+    """Whether one nest of loops has all these axes."""
+    return all(larger % smaller == 0 for smaller, larger in pairwise(sorted(cuts)))

@@ -1,0 +1,1 @@
+"""Generates LLVM IR for the CPU, with explicit vectors of the host's width."""

@@ -1,0 +1,112 @@
+"""Matrix products through the BLAS inside PyTorch, or through ATen's C interface where that isn't exported."""
+
+from __future__ import annotations
+
+from math import prod
+
+import torch
+
+from lockstep.graph import layout
+from lockstep.graph.loops import Matmul
+from lockstep.kernels.cpu.elements import IN_MEMORY
+from lockstep.native import symbols
+from lockstep.native.ir import I32, I64, PTR, VOID, Function, Module, Reg, Variable
+from lockstep.native.tensors import dtype_code
+
+_GEMM = {torch.float32: "sgemm_", torch.float64: "dgemm_"}
+_FLOPS_PER_THREAD = 1 << 18
+
+# The arguments, as 64-bit words. Three of each are for the left, the right and the result. Batch dimensions follow,
+# innermost first, each as its size and three strides.
+_ADDRESSES, _ROWS, _COLUMNS, _DEPTH, _LEADS, _BY_COLUMNS, _BATCH_DIMS = 0, 3, 4, 5, 6, 9, 12
+
+
+def routine_name(dtype: torch.dtype) -> str:
+    return f"matmul_{'blas' if symbols.address(_GEMM[dtype]) else 'aten'}_{IN_MEMORY[dtype].element}"
+
+
+def describe(node: Matmul) -> tuple[list[int], int, int]:
+    """The arguments that follow the three addresses, the units of work, and the fewest worth giving a thread."""
+    views = (node.left, node.right, node.out)
+    layouts = [layout.blas_layout(view) or (False, 0) for view in views]
+    *batch, rows, columns = node.out.shape
+    depth = node.left.shape[-1]
+    words = [
+        rows,
+        columns,
+        depth,
+        *(lead for _, lead in layouts),
+        *(int(by_columns) for by_columns, _ in layouts),
+        len(batch),
+    ]
+    for dim in reversed(range(len(batch))):
+        words += [batch[dim], *(view.strides[dim] for view in views)]
+    units = prod(batch)
+    # A few large products are better shared out by BLAS itself.
+    few = units < 8 and rows * columns * depth > 16 * _FLOPS_PER_THREAD
+    return words, units, units if few else max(1, _FLOPS_PER_THREAD // (2 * rows * columns * depth))
+
+
+def write(module: Module, dtype: torch.dtype) -> None:
+    name = routine_name(dtype)
+    f = module.function(name, VOID, I64, I64, PTR)
+    first, end, arguments = f.parameters
+    with f.loop(first, end) as unit:
+        matrices = [Variable(arguments.load(PTR, _ADDRESSES + which)) for which in range(3)]
+        rest = Variable(unit)
+        with f.loop(0, arguments.load(I64, _BATCH_DIMS)) as dim:
+            words = arguments.at(I64, dim * 4 + (_BATCH_DIMS + 1))
+            index = rest.get() % words.load(I64)
+            rest.set(rest.get() / words.load(I64))
+            for which, matrix in enumerate(matrices):
+                matrix.set(matrix.get().at(IN_MEMORY[dtype], index * words.load(I64, which + 1)))
+        (_call_blas if "blas" in name else _call_aten)(f, arguments, [matrix.get() for matrix in matrices], dtype)
+
+
+def _spill(f: Function, *values: Reg) -> Reg:
+    address = f.stack(values[0].type, len(values))
+    for index, value in enumerate(values):
+        address.store(value, index)
+    return address
+
+
+def _call_blas(f: Function, arguments: Reg, matrices: list[Reg], dtype: torch.dtype) -> None:
+    """BLAS stores by columns, so it is asked for the transposed product. It reads the low half of each word."""
+    left, right, out = matrices
+    flags = [
+        arguments.load(I64, _BY_COLUMNS + which).test("ne", 0).select(f.constant(ord("T")), ord("N"))
+        for which in (1, 0)
+    ]
+    one, zero = (_spill(f, f.constant(number, IN_MEMORY[dtype])) for number in (1, 0))
+    sizes = [arguments.at(I64, word) for word in (_COLUMNS, _ROWS, _DEPTH)]
+    left_lead, right_lead, out_lead = (arguments.at(I64, _LEADS + which) for which in range(3))
+    operands = (one, right, right_lead, left, left_lead, zero, out, out_lead)
+    f.call(_GEMM[dtype], VOID, *(_spill(f, flag) for flag in flags), *sizes, *operands)
+
+
+def _call_aten(f: Function, arguments: Reg, matrices: list[Reg], dtype: torch.dtype) -> None:
+    shapes = ((_ROWS, _DEPTH), (_DEPTH, _COLUMNS), (_ROWS, _COLUMNS))
+    cpu, handles = f.constant(0, I32), []
+    for which, (matrix, shape) in enumerate(zip(matrices, shapes, strict=True)):
+        lead, by_columns = arguments.load(I64, _LEADS + which), arguments.load(I64, _BY_COLUMNS + which).test("ne", 0)
+        sizes = _spill(f, *(arguments.load(I64, word) for word in shape))
+        strides = _spill(f, by_columns.select(f.constant(1), lead), by_columns.select(lead, 1))
+        handle, code = f.stack(PTR), f.constant(dtype_code(dtype), I32)
+        f.call(
+            "aoti_torch_create_tensor_from_blob",
+            I32,
+            matrix,
+            f.constant(2),
+            sizes,
+            strides,
+            f.constant(0),
+            code,
+            cpu,
+            cpu,
+            handle,
+        )
+        handles.append(handle.load(PTR))
+    left, right, out = handles
+    f.call("aoti_torch_cpu_mm_out", I32, out, left, right)
+    for handle in handles:
+        f.call("aoti_torch_delete_tensor_object", I32, handle)

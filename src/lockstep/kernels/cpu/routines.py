@@ -1,0 +1,84 @@
+"""Compiles kernels and the fixed routines, and shares them between programs for as long as one uses them."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from weakref import WeakValueDictionary
+
+import torch
+
+from lockstep.fuse.ir import Kernel
+from lockstep.fuse.text import kernel_name
+from lockstep.kernels.cpu import blas, twister
+from lockstep.kernels.cpu.generate import generate
+from lockstep.kernels.cpu.schedule import Schedule
+from lockstep.native import jit
+from lockstep.native.ir import Module
+from lockstep.native.tensors import int64_array
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """A function `(first unit, end unit, arguments)`, which stays loaded while this object lives."""
+
+    library: jit.Library
+    address: int
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledKernel(Routine):
+    schedule: Schedule
+
+
+_lock = threading.Lock()
+_kernels: WeakValueDictionary[tuple[Kernel, int], CompiledKernel] = WeakValueDictionary()
+
+
+def vector_bits() -> int:
+    return jit.host().vector_bits
+
+
+def compile_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, CompiledKernel]:
+    bits = vector_bits()
+    with _lock:
+        found = {kernel: _kernels.get((kernel, bits)) for kernel in dict.fromkeys(kernels)}
+        compiled = {kernel: routine for kernel, routine in found.items() if routine is not None}
+        missing = [Schedule(kernel) for kernel in found if kernel not in compiled]
+        if missing:
+            module = Module()
+            for schedule in missing:
+                generate(module, kernel_name(schedule.kernel), schedule, bits)
+            library = jit.Library(module)
+            for schedule in missing:
+                routine = CompiledKernel(library, library.address(kernel_name(schedule.kernel)), schedule)
+                compiled[schedule.kernel] = _kernels[schedule.kernel, bits] = routine
+    return compiled
+
+
+def _fixed(name: str, write: Callable[[Module], None]) -> Routine:
+    module = Module()
+    write(module)
+    library = jit.Library(module)
+    return Routine(library, library.address(name))
+
+
+@cache
+def matmul(dtype: torch.dtype) -> Routine:
+    return _fixed(blas.routine_name(dtype), lambda module: blas.write(module, dtype))
+
+
+@cache
+def bernoulli() -> Routine | None:
+    """None where this build of PyTorch draws its masks another way."""
+    routine = _fixed(twister.NAME, lambda module: twister.write(module, vector_bits()))
+    generator = torch.Generator().manual_seed(1)
+    torch.empty(3, dtype=torch.float32, device="cpu").uniform_(generator=generator)  # so that pairs straddle blocks
+    state, mask = generator.get_state(), torch.empty(1000, dtype=torch.bool, device="cpu")
+    arguments = int64_array([state.data_ptr(), mask.data_ptr(), len(mask), twister.threshold(0.7)])
+    ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(routine.address)(0, 1, arguments)
+    expected = torch.empty(len(mask), dtype=torch.float32, device="cpu").bernoulli_(0.7, generator=generator)
+    return routine if torch.equal(mask, expected.bool()) and torch.equal(state, generator.get_state()) else None

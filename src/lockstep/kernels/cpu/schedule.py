@@ -1,0 +1,116 @@
+"""How a kernel runs on a CPU: its passes over a row, what it keeps between them, and how threads share it."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from functools import cached_property
+from math import prod
+
+from lockstep.fuse.ir import Kernel
+from lockstep.graph.loops import MATH_OPS
+
+BLOCK = 4096
+"""Elements of a long row in one unit of work."""
+
+WRITES = ("store", "scatter", "accumulate")
+
+_MATH_COST = 16
+_WORTH_KEEPING = 6  # the cost from which a value is kept for a later pass and not computed again
+_SCRATCH_BYTES = 1 << 18  # on a thread's stack
+_WORK_PER_THREAD = 1 << 17  # elements times cost. Less takes about as long as waking a thread.
+
+
+class Varies(IntEnum):
+    NEVER = 0
+    BY_ROW = 1
+    BY_ELEMENT = 2
+
+
+class Schedule:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.varies: list[Varies] = []
+        self.after: list[int] = []  # how many passes must finish before an instruction can run
+        first_inner = len(kernel.outer) + 1 if kernel.inner else 0
+        for instruction in kernel.body:
+            varies = max((self.varies[arg] for arg in instruction.args), default=Varies.NEVER)
+            after = max((self.after[arg] for arg in instruction.args), default=0)
+            if instruction.op == "reduce":
+                varies, after = Varies.BY_ROW, after + 1
+            elif instruction.op in WRITES or any(instruction.strides[first_inner:]):
+                varies = Varies.BY_ELEMENT
+            elif instruction.op == "store_row" or any(instruction.strides):
+                varies = max(varies, Varies.BY_ROW)
+            self.varies.append(varies)
+            self.after.append(after)
+        self.cost = sum(map(self._own_cost, range(len(kernel.body))))
+        divisible = len(kernel.inner) == 1 and not kernel.has("reduce", "store_row") and kernel.width >= 2 * BLOCK
+        self.blocks = -(-kernel.width // BLOCK) if divisible else 1
+
+    @cached_property
+    def passes(self) -> list[list[int]]:
+        """For each pass, the instructions that it exists for. Writes wait for the last, so they may be in place."""
+        body = self.kernel.body
+        goals = {n: self.after[n] - 1 for n, instruction in enumerate(body) if instruction.op == "reduce"}
+        effects = [
+            n for n, each in enumerate(body) if each.op in (*WRITES, "check") and self.varies[n] is Varies.BY_ELEMENT
+        ]
+        last = max([*goals.values(), *(self.after[n] for n in effects)], default=-1)
+        goals |= dict.fromkeys(effects, last)
+        return [[n for n, number in goals.items() if number == each] for each in range(last + 1)]
+
+    @cached_property
+    def kept(self) -> dict[int, int]:
+        """The values that go to a scratch row, and the pass that puts each there."""
+        body, first_pass, kept = self.kernel.body, dict[int, int](), dict[int, int]()
+        room = _SCRATCH_BYTES
+        for number, goals in enumerate(self.passes):
+            pending, seen = [arg for goal in goals for arg in body[goal].args], set()
+            while pending:
+                value = pending.pop()
+                if value in seen or value in kept or self.varies[value] is not Varies.BY_ELEMENT:
+                    continue
+                seen.add(value)
+                size = self.kernel.width * max(body[value].dtype.itemsize, 4)
+                if (
+                    first_pass.setdefault(value, number) < number
+                    and size <= room
+                    and self._cost_again(value, kept) >= _WORTH_KEEPING
+                ):
+                    kept[value], room = first_pass[value], room - size
+                else:
+                    pending += body[value].args
+        return kept
+
+    def _own_cost(self, number: int) -> int:
+        instruction = self.kernel.body[number]
+        if self.varies[number] is not Varies.BY_ELEMENT and instruction.op != "reduce":
+            return 0
+        scattered = instruction.op == "load" and instruction.strides[-1] > 1
+        return _MATH_COST if instruction.op in MATH_OPS or scattered else 1
+
+    def _cost_again(self, number: int, kept: dict[int, int]) -> int:
+        pending, seen = [number], set()
+        while pending:
+            if (value := pending.pop()) not in seen and self.varies[value] is Varies.BY_ELEMENT:
+                seen.add(value)
+                pending += () if value in kept else self.kernel.body[value].args
+        return sum(1 if value in kept else self._own_cost(value) for value in seen)
+
+    def lanes(self, vector_bits: int) -> int:
+        """Lanes in the main loops. Several registers' worth hide the latency of a reduction's chain."""
+        lanes = vector_bits // 32
+        per_pass = self.cost / max(len(self.passes), 1)
+        lanes *= (4 if per_pass < 8 else 2 if per_pass < 30 else 1) if self.kernel.has("reduce") else 1
+        while self.kernel.inner and lanes > self.kernel.inner[-1]:
+            lanes //= 2
+        return lanes
+
+    def split(self, length: int, bands: int) -> tuple[int, int]:
+        """A launch's units of work, and the fewest worth giving a thread."""
+        kernel = self.kernel
+        elements = length * prod(kernel.outer) * kernel.width
+        units = (bands or length * prod(kernel.outer)) * self.blocks if kernel.inner else -(-length // BLOCK)
+        if kernel.serial:
+            return units, units
+        return units, max(1, _WORK_PER_THREAD * units // (elements * max(self.cost, 1)))

@@ -1,0 +1,74 @@
+"""Draws dropout masks from PyTorch's CPU generator, a Mersenne Twister, a vector at a time.
+
+Eager makes a 53-bit fraction from each two words of the stream, and keeps the element if that is below the
+probability. This routine works on the bytes of `Generator.get_state()` and leaves them as eager would.
+"""
+
+from __future__ import annotations
+
+import math
+
+from lockstep.native.ir import I8, I32, I64, PTR, VOID, Function, Module, Reg, Variable
+
+NAME = "bernoulli"
+
+_WORDS, _LAG = 624, 397
+_LEFT, _NEXT, _STATE = 8, 16, 24  # byte offsets in the state: words left plus one, next word, and the words as int64
+
+
+def threshold(probability: float) -> int:
+    return math.ceil(probability * 2**53)
+
+
+def write(module: Module, vector_bits: int) -> None:
+    """The arguments are the state's address, the mask's address, its length and the threshold."""
+    f = module.function(NAME, VOID, I64, I64, PTR)
+    arguments, lanes = f.parameters[2], vector_bits // 32
+    state, mask, count, limit = (arguments.load(kind, n) for n, kind in enumerate((PTR, PTR, I64, I64)))
+    saved, left = state.at(I8, _STATE), state.at(I8, _LEFT)
+
+    # The current block is followed by the next, so that a pair of words may straddle them.
+    words = f.stack(I32, 2 * _WORDS)
+    with f.loop(0, _WORDS) as index:
+        words.store(saved.load(I64, index).cast("trunc", I32), index)
+    used = Variable(f.constant(_WORDS + 1) - left.load(I32).cast("sext", I64))
+    done = Variable(f.constant(0))
+    with f.forever() as finished:
+        f.exit_unless(done.get() < count, finished)
+        _next_block(f, words, lanes)
+        pairs = ((f.constant(_WORDS + 2) - used.get()) >> 1).intrinsic("smin", count - done.get())
+        source, target = words.at(I32, used.get()), mask.at(I8, done.get())
+        whole = pairs & -lanes
+        with f.loop(0, whole, lanes) as index:
+            target.store(_draw(source.load(I32.times(2 * lanes), index * 2), limit), index)
+        with f.loop(whole, pairs) as index:
+            target.store(_draw(source.load(I32.times(2), index * 2), limit), index)
+        done.set(done.get() + pairs)
+        used.set(used.get() + pairs * 2)
+        with f.when(used.get() > _WORDS):
+            with f.loop(0, _WORDS, lanes) as index:
+                words.store(words.load(I32.times(lanes), index + _WORDS), index)
+            used.set(used.get() - _WORDS)
+
+    with f.loop(0, _WORDS) as index:
+        saved.store(words.load(I32, index).cast("zext", I64), index)
+    left.store((f.constant(_WORDS + 1) - used.get()).cast("trunc", I32))
+    state.at(I8, _NEXT).store(used.get())
+
+
+def _next_block(f: Function, words: Reg, lanes: int) -> None:
+    with f.loop(0, _WORDS, lanes) as index:
+        this, following, far = (words.load(I32.times(lanes), index + ahead) for ahead in (0, 1, _LAG))
+        joined = (this & 0x80000000) | (following & 0x7FFFFFFF)
+        words.store(far ^ (joined >> 1) ^ (-(following & 1) & 0x9908B0DF), index + _WORDS)
+
+
+def _draw(raw: Reg, limit: Reg) -> Reg:
+    word = raw ^ (raw >> 11)
+    word ^= (word << 7) & 0x9D2C5680
+    word ^= (word << 15) & 0xEFC60000
+    word ^= word >> 18
+    lanes = raw.type.lanes
+    high_word_last = word.shuffle([lane ^ 1 for lane in range(lanes)])
+    fraction = high_word_last.reinterpret(I64.times(lanes // 2)) & (2**53 - 1)
+    return (fraction < limit).cast("zext", I8)

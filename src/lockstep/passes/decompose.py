@@ -1,0 +1,99 @@
+"""Replaces each operator that has a rule by loops, matrix products and random masks."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from lockstep.graph import layout, schema
+from lockstep.graph.ir import CPU, Graph, Node, Op, Require, Scalar, Value, View, operands
+from lockstep.graph.loops import FUSED_DTYPES, POSITION, Check, Loop
+from lockstep.passes.emitter import Emitter
+from lockstep.passes.rules import rule_for
+from lockstep.passes.terms import Decline, Term
+from lockstep.torch_private import schema_of
+
+
+def decompose(graph: Graph, keep: Collection[str] = ()) -> Graph:
+    """`keep` names operators that must stay library calls."""
+    state = _Decomposition(graph)
+    for node in graph.nodes:
+        if isinstance(node, Require):
+            view = state.rename(node.condition)
+            state.nodes.append(Loop(Check(node.failure), view.numel, (layout.walk(view),), None, node.where))
+            continue
+        assert isinstance(node, Op)
+        node = replace(node, args=state.rename(node.args), kwargs={k: state.rename(v) for k, v in node.kwargs.items()})
+        if schema.name_of(node.op) in keep or not state.expand(node):
+            state.nodes.append(node)
+    updates = {target: state.same.get(value, value) for target, value in graph.updates.items()}
+    return replace(graph, nodes=tuple(state.nodes), updates=updates, outputs=state.rename(graph.outputs))
+
+
+class _Decomposition:
+    def __init__(self, graph: Graph) -> None:
+        self.nodes: list[Node] = []
+        self.same: dict[Value, Value] = {}  # a result that would be a plain copy, and what it would be a copy of
+        self.escaping = graph.escaping
+        self.own_memory = graph.given | self.escaping | {POSITION}
+
+    def rename(self, part: Any) -> Any:
+        kind = type(part)
+        if kind is View or kind is Scalar:
+            return part._replace(value=self.same[part.value]) if part.value in self.same else part
+        return kind([self.rename(item) for item in part]) if kind is list or kind is tuple else part
+
+    def expand(self, node: Op) -> bool:
+        rule = rule_for(node.op)
+        if rule is None or not _fusable(node):
+            return False
+        out = Emitter(node)
+        outs = {argument.name for argument in schema_of(node.op).arguments if argument.is_out} if node.kwargs else ()
+        try:
+            terms = rule(out, *_terms(node.args), **{k: _terms(v) for k, v in node.kwargs.items() if k not in outs})
+        except Decline:
+            return False
+        for term, view in zip(terms if isinstance(terms, tuple) else (terms,), out.results, strict=True):
+            if term is not None and view is not None and not self._is_copy(term, view):
+                out.store(term, view)
+        self.nodes += out.nodes
+        return True
+
+    def _is_copy(self, term: Term, view: View) -> bool:
+        source = term.expr
+        if type(source) is not View or term.shape != view.shape or source.dtype is not view.dtype:
+            return False
+        if source.value is POSITION or not layout.is_sequential(
+            layout.walk(term.view, layout.memory_order(view.strides))
+        ):
+            return False
+        if view.value in self.escaping:
+            if source.value in self.own_memory:
+                return False
+            self.own_memory.add(source.value)
+        self.same[view.value] = source.value
+        return True
+
+
+def _fusable(node: Op) -> bool:
+    """Empty tensors have nothing to gain from fusing, and many special cases."""
+    results = [view for view in (*node.results, *node.updates) if view is not None]
+    if schema.name_of(node.op) == "native_batch_norm":  # out of training, it returns empty statistics
+        results = [view for view in results if view.numel or view is results[0]]
+    read = [view for view in operands((node.args, tuple(node.kwargs.values()))) if type(view) is View]
+    if schema.name_of(node.op) == "native_batch_norm_backward":
+        read = [view for view in read if view.numel or view is read[0]]
+    return all(map(layout.covers, results)) and all(
+        view.value.size and view.numel and view.dtype in FUSED_DTYPES and view.value.device == CPU
+        for view in (*read, *results)
+    )
+
+
+def _terms(part: Any) -> Any:
+    kind = type(part)
+    if kind is View:
+        return Term.of(part)
+    if kind is Scalar:
+        return Term(View(part.value, (), ()), (), weak=True)
+    return [_terms(item) for item in part] if kind is list or kind is tuple else part

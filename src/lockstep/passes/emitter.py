@@ -1,0 +1,132 @@
+"""What a decomposition rule calls to turn terms into loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from math import isqrt, prod
+
+import torch
+
+from lockstep.graph import layout, loops
+from lockstep.graph.ir import Failure, Node, Op, Value, View
+from lockstep.graph.loops import STORE, Check, Expr, Loop, ReduceColumns, ReduceRows, Scatter
+from lockstep.passes.terms import Decline, Term, constant, where
+
+# A reduction is cut into parts so that threads can share it. The cuts depend on sizes alone, never on the machine.
+_ENOUGH_PARTS = 64
+_LONG_ROW = 1 << 15
+_PART_OF_ROW = 1 << 11
+_BAND_ROWS = (32, 512)  # the upper limit also bounds the rounding error of a running sum
+
+
+class Emitter:
+    """Collects the loops for one operator call. `results` are the views that the call must define."""
+
+    def __init__(self, node: Op) -> None:
+        self.where = node.where
+        self.results = [*node.results, *node.updates] if any(node.results) else list(node.updates)
+        self.nodes: list[Node] = []
+
+    @property
+    def out(self) -> View:
+        return next(view for view in self.results if view is not None)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.out.dtype
+
+    def store(self, term: Term, like: View | None = None) -> View:
+        """Compute `term` into a new value, laid out as `like` or else contiguously."""
+        like = like or layout.new_dense(term.dtype, term.shape)
+        body = term.to(like.dtype).expand(like.shape).walk(layout.memory_order(like.strides))
+        self.nodes.append(Loop(STORE, like.numel, (body,), like.value, self.where))
+        return like
+
+    def require(self, condition: Term, reason: str) -> None:
+        failure = Failure(f"{reason} at {self.where}")
+        self.nodes.append(
+            Loop(Check(failure), condition.numel, (condition.walk(condition.memory_order()),), None, self.where)
+        )
+
+    def index(self, index: Term, size: int, wraps: bool = False, ignored: Term | None = None) -> Term:
+        """`index` as int64 in `range(size)`. Any other value stops the program, and reads as 0 until it has stopped."""
+        if index.dtype.is_floating_point or index.dtype in (torch.bool, torch.uint8):
+            raise Decline
+        index = index.to(torch.int64)
+        if wraps:
+            index = where(index < 0, index + size, index)
+        valid = (index >= 0) & (index < size)
+        self.require(valid if ignored is None else valid | ignored, "an index is out of range")
+        return where(valid, index, 0)
+
+    def fresh(self, term: Term | None = None) -> View:
+        """A new value laid out as the call's result, for scatters to fill. With no term it starts undefined."""
+        view = View(Value(self.dtype, self.out.value.size), *self.out[1:])
+        return view if term is None else self.store(term, view)
+
+    def scatter(self, target: View, source: Term, shift: Term | None = None, combine: str | None = None) -> Value:
+        """Write into `target`, whose value must come from `fresh` or an earlier scatter, and return the new value."""
+        order = layout.memory_order(target.strides) if shift is None else range(len(target.shape))
+        if combine is not None and target.dtype in (torch.float16, torch.bfloat16):
+            raise Decline
+        terms = (source.to(target.dtype), shift or constant(0, torch.int64))
+        body = tuple(term.expand(target.shape).walk(order) for term in terms)
+        result = Value(target.dtype, target.value.size)
+        action = Scatter(combine, loops.uniform_or(layout.walk(target, order)))
+        self.nodes.append(Loop(action, target.numel, body, result, self.where))
+        return result
+
+    def filled(self, value: Value) -> Term:
+        """A value that began as `fresh`, as the call's result."""
+        return Term.of(View(value, *self.out[1:]))
+
+    def sum(self, term: Term, dims: Iterable[int] | None = None) -> Term:
+        return self.reduce("add", term, dims)
+
+    def mean(self, term: Term, dims: Iterable[int] | None = None) -> Term:
+        total = self.sum(term, dims)
+        return total / (term.numel // total.numel)
+
+    def reduce(self, combine: str, term: Term, dims: Iterable[int] | None = None) -> Term:
+        """Combine along `dims`, or all dimensions. They stay in the result with size 1."""
+        reduced = set(range(term.ndim) if dims is None else dims)
+        order = term.memory_order()
+        while True:
+            live = [dim for dim in order if term.shape[dim] != 1]
+            stop = max((place + 1 for place, dim in enumerate(live) if dim in reduced), default=0)
+            if not stop:
+                return term
+            start = max((place + 1 for place, dim in enumerate(live[:stop]) if dim not in reduced), default=0)
+            sizes = [term.shape[dim] for dim in live]
+            value = self._reduce_run(
+                combine, term.walk(order), prod(sizes[:start]), sizes[start:stop], prod(sizes[stop:])
+            )
+            shape = tuple(1 if dim in live[start:stop] else size for dim, size in enumerate(term.shape))
+            term = Term.of(View(value, shape, layout.dense_strides(shape, order)))
+
+    def _reduce_run(self, combine: str, body: Expr, outer: int, run: Sequence[int], width: int) -> Value:
+        """Reduce the middle of a space of `outer` x `run` x `width`."""
+        count = prod(run)
+        action: ReduceRows | ReduceColumns
+        if width == 1:
+            row = _part_of_row(run) if count >= _LONG_ROW and outer < _ENOUGH_PARTS else count
+            parts, action = count // row, ReduceRows(combine, row)
+        else:
+            wanted = max(min(count // _BAND_ROWS[0], _ENOUGH_PARTS // outer), count // _BAND_ROWS[1])
+            parts = wanted if wanted > 2 else 1
+            action = ReduceColumns(combine, width, outer * parts)
+        result = Value(body.dtype, outer * parts * width)
+        self.nodes.append(Loop(action, outer * count * width, (body,), result, self.where))
+        return result if parts == 1 else self._reduce_run(combine, result.flat(), outer, [parts], width)
+
+
+def _part_of_row(sizes: Sequence[int]) -> int:
+    """The shortest long-enough piece of a row that lines up with its dimensions."""
+    inner = 1
+    for size in reversed(sizes):
+        if inner * size >= _PART_OF_ROW:
+            small = [divisor for divisor in range(1, isqrt(size) + 1) if size % divisor == 0]
+            divisors = small + [size // divisor for divisor in small]
+            return inner * min(divisor for divisor in divisors if inner * divisor >= _PART_OF_ROW)
+        inner *= size
+    return inner

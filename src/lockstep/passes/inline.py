@@ -1,0 +1,106 @@
+"""Substitutes a loop's body for loads of its result, where computing it again beats storing it.
+
+This is how copies, casts and broadcasts disappear, and how backward recomputes a cheap value from what forward kept.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from lockstep.graph import layout, loops
+from lockstep.graph.ir import Graph, Node, Value, View
+from lockstep.graph.loops import CHEAP_OPS, POSITION, STORE, Apply, Expr, Gather, Loop, Scatter
+
+_CHEAP_STEPS = 8  # distinct operations that are worth repeating to avoid a trip to memory
+_LARGEST_BODY = 160  # counted as a tree, which is what later passes walk
+
+
+class _NotAffine(Exception):
+    pass
+
+
+def inline(graph: Graph) -> Graph:
+    readers: Counter[Value] = Counter()
+    stored = graph.escaping
+    for node in graph.nodes:
+        if isinstance(node, Loop):
+            readers.update({view.value for view in node.loads})
+            stored.update(view.value for view in node.gathers)
+            if isinstance(node.action, Scatter):
+                stored.add(node.action.target.value)
+        else:
+            stored.update(node.reads)
+
+    cheap: dict[Value, Expr] = {}
+    nearby: dict[Value, Expr] = {}  # read once: worth inlining unless that holds its operands across a library call
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node, Loop):
+            node = _substitute(node, cheap, nearby)
+            if node.action is STORE and node.result is not None:
+                if not node.reads or (node.result not in stored and _is_cheap(node)):
+                    cheap[node.result] = node.body[0]
+                elif node.result not in stored and readers[node.result] == 1:
+                    nearby[node.result] = node.body[0]
+        elif node.reads:
+            nearby.clear()
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _is_cheap(node: Loop) -> bool:
+    """Little arithmetic, on operands that take hardly more memory than the result would."""
+    assert node.result is not None
+    steps = {part for part in loops.subexpressions(node.body[0]) if type(part) is Apply or type(part) is Gather}
+    if len(steps) > _CHEAP_STEPS or any(type(step) is not Apply or step.op not in CHEAP_OPS for step in steps):
+        return False
+    touched = sum(_distinct(view) * view.dtype.itemsize for view in set(node.loads) if view.value is not POSITION)
+    return 2 * touched <= 3 * node.result.nbytes
+
+
+def _distinct(view: View) -> int:
+    count = 1
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        count *= size if stride else 1
+    return count
+
+
+def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr]) -> Loop:
+    candidates = Counter(view for view in node.loads if view.value in cheap or view.value in nearby)
+    if not candidates:
+        return node
+    cuts, room = node.cuts(), _LARGEST_BODY - sum(map(_tree_size, node.body))
+    chosen: dict[View, Expr] = {}
+    for view, uses in candidates.items():
+        if view.value not in cheap and _distinct(view) < node.size:
+            continue  # a broadcast would repeat the work
+        definition = cheap.get(view.value) or nearby[view.value]
+        needed = set(cuts)
+        try:
+            body = _read_through(definition, view, needed)
+        except _NotAffine:
+            continue
+        growth = uses * (_tree_size(body) - 1)
+        if growth <= room and loops.nests(needed):
+            chosen[view], cuts, room = body, needed, room - growth
+    bodies = tuple(loops.rewrite(expr, lambda view: chosen.get(view, view), lambda view: view) for expr in node.body)
+    return Loop(node.action, node.size, bodies, node.result, node.where)
+
+
+def _read_through(definition: Expr, access: View, cuts: set[int]) -> Expr:
+    """What `access` reads of the value that `definition` computes. Adds the axes that this needs to `cuts`."""
+    same_walk = layout.is_sequential(access)
+
+    def composed(view: View) -> View:
+        result = view if same_walk or not view.shape else layout.compose(view, access)
+        if result is None:
+            raise _NotAffine
+        cuts.update(loops.cuts_of(result))
+        return loops.uniform_or(result)
+
+    return loops.rewrite(definition, composed, composed)
+
+
+def _tree_size(expr: Expr) -> int:
+    return sum(1 for _ in loops.subexpressions(expr))

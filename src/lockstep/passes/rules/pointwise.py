@@ -1,0 +1,267 @@
+"""Rules for elementwise operators and their derivatives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from lockstep.passes.emitter import Emitter
+from lockstep.passes.rules.registry import rule
+from lockstep.passes.terms import Decline, Operand, Term, apply, as_term, computing_dtype, promoted_dtype, where
+
+_SQRT_HALF = math.sqrt(0.5)
+_SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
+
+
+def exp(x: Term) -> Term:
+    return apply("exp", x)
+
+
+def sqrt(x: Term) -> Term:
+    return apply("sqrt", x)
+
+
+def sigmoid(x: Term) -> Term:
+    return 1 / (1 + exp(-x))
+
+
+def _clamp(x: Term, low: Operand | None = None, high: Operand | None = None) -> Term:
+    x = x if low is None else apply("max", x, low)
+    return x if high is None else apply("min", x, high)
+
+
+def _lerp(start: Term, end: Term, weight: Term) -> Term:
+    small = abs(weight) < 0.5
+    return where(small, start, end) + where(small, weight, weight - 1) * (end - start)
+
+
+def _sign(x: Term) -> Term:
+    return x if x.dtype is torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def _rounding(name: str, x: Term) -> Term:
+    return apply(name, x) if x.dtype.is_floating_point else x
+
+
+def _gelu_inner(x: Term) -> Term:
+    return apply("tanh", _SQRT_2_OVER_PI * (x + _GELU_CUBIC * (x * x * x)))
+
+
+def _gelu(x: Term, approximate: str = "none") -> Term:
+    return x * 0.5 * (1 + (_gelu_inner(x) if approximate == "tanh" else apply("erf", x * _SQRT_HALF)))
+
+
+def _gelu_backward(grad: Term, x: Term, approximate: str = "none") -> Term:
+    if approximate == "tanh":
+        inner = _gelu_inner(x)
+        slope = _SQRT_2_OVER_PI * (1 + 3 * _GELU_CUBIC * (x * x))
+        return grad * (0.5 * (1 + inner) + 0.5 * x * (1 - inner * inner) * slope)
+    density = exp(x * x * -0.5) * (0.5 * _SQRT_2_OVER_PI)
+    return grad * (0.5 * (1 + apply("erf", x * _SQRT_HALF)) + x * density)
+
+
+def _softplus(x: Term) -> Term:
+    return apply("log1p", exp(x))
+
+
+def _mish_backward(grad: Term, x: Term) -> Term:
+    gate = apply("tanh", _softplus(x))
+    return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
+
+
+def _elu_backward(grad: Term, alpha: Term, scale: Term, input_scale: Term, is_result: bool, x: Term) -> Term:
+    negative = x + alpha * scale if is_result else alpha * scale * exp(x * input_scale)
+    return where(x <= 0, grad * input_scale * negative, grad * scale)
+
+
+def _nan_to_num(out: Emitter, x: Term, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Term:
+    if not x.dtype.is_floating_point:
+        return x
+    largest, x = torch.finfo(x.dtype).max, x.widened()
+    finite = where(x.eq(-math.inf), -largest if neginf is None else neginf, x)
+    return where(x.ne(x), nan or 0.0, where(x.eq(math.inf), largest if posinf is None else posinf, finite))
+
+
+# Tensors and numbers arrive as terms of the dtype in which eager computes. Defaults stay plain numbers.
+_FORMULAS: dict[str, Callable[..., Term]] = {
+    "add": lambda a, b, alpha=1: a + b * alpha,
+    "sub": lambda a, b, alpha=1: a - b * alpha,
+    "rsub": lambda a, b, alpha=1: b - a * alpha,
+    "mul": lambda a, b: a * b,
+    "neg": lambda x: -x,
+    "abs": abs,
+    "sign": _sign,
+    "sgn": _sign,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / sqrt(x),
+    "frac": lambda x: x - apply("trunc", x),
+    "addcmul": lambda x, a, b, value=1: x + a * value * b,
+    "addcdiv": lambda x, a, b, value=1: x + a * value / b,
+    "lerp": _lerp,
+    "maximum": partial(apply, "max"),
+    "minimum": partial(apply, "min"),
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "bitwise_and": partial(apply, "and"),
+    "bitwise_or": partial(apply, "or"),
+    "bitwise_xor": partial(apply, "xor"),
+    "bitwise_not": partial(apply, "not"),
+    "relu": lambda x: _clamp(x, 0),
+    "threshold": lambda x, limit, value: where(x <= limit, value, x),
+    "threshold_backward": lambda grad, x, limit: where(x <= limit, 0, grad),
+    "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
+    "leaky_relu_backward": lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope),
+    "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
+    "hardtanh_backward": lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad),
+    "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
+    "hardsigmoid_backward": lambda grad, x: where((x > -3) & (x < 3), grad * (1 / 6), 0),
+    "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
+    "hardswish_backward": lambda grad, x: where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad)),
+    "sigmoid": sigmoid,
+    "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
+    "tanh_backward": lambda grad, y: grad * (1 - y * y),
+    "silu": lambda x: x / (1 + exp(-x)),
+    "silu_backward": lambda grad, x: grad * sigmoid(x) * (1 + x * (1 - sigmoid(x))),
+    "gelu": _gelu,
+    "gelu_backward": _gelu_backward,
+    "mish": lambda x: x * apply("tanh", _softplus(x)),
+    "mish_backward": _mish_backward,
+    "softplus": lambda x, beta=1, limit=20: where(x * beta > limit, x, _softplus(x * beta) / beta),
+    "softplus_backward": lambda grad, x, beta, limit: where(x * beta > limit, grad, grad * sigmoid(x * beta)),
+    "elu": lambda x, alpha=1, scale=1, input_scale=1: where(x > 0, x, apply("expm1", x * input_scale) * alpha) * scale,
+    "elu_backward": _elu_backward,
+    **{name: partial(_rounding, name) for name in ("floor", "ceil", "trunc")},
+    "round.default": partial(_rounding, "round"),
+    **{name: partial(apply, name) for name in ("sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
+    **{name: partial(apply, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot")},
+    **{name: partial(apply, name) for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc")},
+}
+_FLAGS = {"leaky_relu_backward": 3, "elu_backward": 4}  # positions of bools that choose a formula
+
+
+def _computing(out: Emitter, *operands: Any) -> torch.dtype:
+    """In place, the result can be narrower than the operands."""
+    tensors = [operand for operand in operands if isinstance(operand, Term) and not operand.weak]
+    if all(tensor.dtype is out.dtype for tensor in tensors):
+        return computing_dtype(out.dtype)
+    return computing_dtype(torch.promote_types(out.dtype, promoted_dtype(*tensors)))
+
+
+def _by_formula(formula: Callable[..., Term], flag: int | None, out: Emitter, *args: Any, **kwargs: Any) -> Term:
+    dtype = _computing(out, *args)
+
+    def convert(operand: Any) -> Any:
+        return operand if operand is None or isinstance(operand, str) else as_term(operand, dtype)
+
+    operands = [operand if place == flag else convert(operand) for place, operand in enumerate(args)]
+    return formula(*operands, **{name: convert(operand) for name, operand in kwargs.items()})
+
+
+for _name, _formula in _FORMULAS.items():
+    rule(_name)(partial(_by_formula, _formula, _FLAGS.get(_name)))
+rule("nan_to_num")(_nan_to_num)
+
+
+def _compare(relation: str, out: Emitter, a: Operand, b: Operand) -> Term:
+    dtype = promoted_dtype(a, b)
+    return apply(relation, as_term(a, dtype).widened(), as_term(b, dtype).widened())
+
+
+def _logical(op: str, out: Emitter, *operands: Term) -> Term:
+    return apply(op, *(operand.to(torch.bool) for operand in operands))
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    rule(_name)(partial(_compare, _name))
+for _name in ("and", "or", "xor", "not"):
+    rule(f"logical_{_name}")(partial(_logical, _name))
+
+
+@rule("isnan")
+def _isnan(out: Emitter, x: Term) -> Term:
+    return x.widened().ne(x.widened())
+
+
+@rule("isinf")
+def _isinf(out: Emitter, x: Term) -> Term:
+    return abs(x.widened()).eq(math.inf) if x.dtype.is_floating_point else x.ne(x)
+
+
+@rule("where.self", "where.self_out")
+def _where(out: Emitter, condition: Term, chosen: Term, otherwise: Term) -> Term:
+    return where(condition.to(torch.bool), chosen.to(out.dtype), otherwise.to(out.dtype))
+
+
+@rule("masked_fill")
+def _masked_fill(out: Emitter, x: Term, mask: Term, value: Operand) -> Term:
+    return where(mask.to(torch.bool), as_term(value, x.dtype), x)
+
+
+def _division_operands(out: Emitter, a: Operand, b: Operand) -> tuple[Term, Term]:
+    dtype = _computing(out, a, b)
+    dividend, divisor = as_term(a, dtype), as_term(b, dtype)
+    if not dtype.is_floating_point and isinstance(b, Term):
+        out.require(divisor.ne(0), "an integer is divided by zero")
+    return dividend, divisor
+
+
+def _signs_differ(remainder: Term, divisor: Term) -> Term:
+    return remainder.ne(0) & (remainder < 0).ne(divisor < 0)
+
+
+@rule("div")
+def _divide(out: Emitter, a: Operand, b: Operand, rounding_mode: str | None = None) -> Term:
+    if rounding_mode is not None and out.dtype in (torch.float16, torch.bfloat16):
+        raise Decline  # eager rounds the quotient to 16 bits before it rounds to an integer
+    x, y = _division_operands(out, a, b)
+    if rounding_mode != "floor":
+        return x / y if rounding_mode is None else _rounding("trunc", x / y)
+    remainder = apply("rem", x, y)
+    lower = _signs_differ(remainder, y).to(x.dtype)
+    if not x.dtype.is_floating_point:
+        return x / y - lower
+    return where(y.eq(0), x / y, apply("round", (x - remainder) / y - lower))
+
+
+rule("floor_divide")(partial(_divide, rounding_mode="floor"))
+
+
+@rule("fmod")
+def _fmod(out: Emitter, a: Operand, b: Operand) -> Term:
+    if out.dtype in (torch.float16, torch.bfloat16):
+        raise Decline  # eager rounds a scalar divisor to 16 bits, which can change the result entirely
+    return apply("rem", *_division_operands(out, a, b))
+
+
+@rule("remainder")
+def _remainder(out: Emitter, a: Operand, b: Operand) -> Term:
+    remainder = _fmod(out, a, b)
+    divisor = as_term(b, remainder.dtype)
+    return where(_signs_differ(remainder, divisor), remainder + divisor, remainder)
+
+
+_POWERS: dict[float, Callable[[Term], Term]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: sqrt,
+    -0.5: lambda x: 1 / sqrt(x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@rule("pow")
+def _pow(out: Emitter, base: Operand, exponent: Operand) -> Term:
+    dtype = _computing(out, base, exponent)
+    if not isinstance(exponent, Term) and exponent in _POWERS:
+        return _POWERS[exponent](as_term(base, dtype))
+    if not dtype.is_floating_point:
+        raise Decline
+    return apply("pow", *(as_term(operand, out.dtype).to(dtype) for operand in (base, exponent)))

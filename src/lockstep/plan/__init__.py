@@ -1,0 +1,1 @@
+"""The memory plan: where each value lives while a program runs."""

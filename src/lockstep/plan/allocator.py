@@ -1,0 +1,49 @@
+"""Hands out offsets in an arena, best fit first."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+
+_ALIGNMENT = 64
+_PAGE = 4096
+_STAGGER = 3 * _ALIGNMENT  # so that buffers of one size don't all fall in the same cache sets
+
+
+def padded(size: int) -> int:
+    return -(-max(size, 1) // _ALIGNMENT) * _ALIGNMENT + (_STAGGER if size >= _PAGE else 0)
+
+
+class Allocator:
+    def __init__(self) -> None:
+        self.size = 0
+        self._by_size: list[tuple[int, int]] = []  # the gaps as (size, start)
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+
+    def take(self, size: int) -> int:
+        size = padded(size)
+        found = bisect_left(self._by_size, (size, 0))
+        start = self._by_size[found][1] if found < len(self._by_size) else self._start_of.get(self.size, self.size)
+        end = self._close_gap(start) if start in self._end_of else start
+        if end > start + size:
+            self._open_gap(start + size, end)
+        self.size = max(self.size, start + size)
+        return start
+
+    def give_back(self, start: int, size: int) -> None:
+        end = start + padded(size)
+        if end in self._end_of:
+            end = self._close_gap(end)
+        if start in self._start_of:
+            start = self._start_of[start]
+            self._close_gap(start)
+        self._open_gap(start, end)
+
+    def _open_gap(self, start: int, end: int) -> None:
+        self._end_of[start], self._start_of[end] = end, start
+        insort(self._by_size, (end - start, start))
+
+    def _close_gap(self, start: int) -> int:
+        end = self._end_of.pop(start)
+        del self._start_of[end], self._by_size[bisect_left(self._by_size, (end - start, start))]
+        return end

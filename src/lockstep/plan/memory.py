@@ -1,0 +1,77 @@
+"""Places each value of a fused graph: in an input, an output, the arena, or a tensor that a library call returned."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from lockstep.fuse.ir import Launch
+from lockstep.graph.ir import Graph, Op, Value
+from lockstep.plan.allocator import Allocator, padded
+
+
+class Region(Enum):
+    ARENA = auto()
+    TENSOR = auto()  # the inputs, followed by the outputs
+    NUMBER = auto()
+    CONSTANT = auto()
+    RETURNED = auto()
+
+
+class Place(NamedTuple):
+    """`index` is an offset in bytes in the arena or among the constants, and otherwise a position."""
+
+    region: Region
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    places: dict[Value, Place]
+    arena_bytes: int
+    constant_bytes: int
+    last_uses: list[int]  # for each returned tensor, the position of the last node that needs it
+
+
+def plan_memory(graph: Graph) -> Plan:
+    places = {
+        value: Place(Region.TENSOR, n) for n, value in enumerate((*graph.tensors, *(v.value for v in graph.outputs)))
+    }
+    places |= {final: places[target] for target, final in graph.updates.items()}
+    places |= {value: Place(Region.NUMBER, n) for n, value in enumerate(graph.numbers)}
+    constant_bytes = 0
+    for value in graph.constants:
+        places[value] = Place(Region.CONSTANT, constant_bytes)
+        constant_bytes += padded(value.nbytes)
+    for node in reversed(graph.nodes):  # what is scattered into an output is built there from the start
+        if isinstance(node, Launch):
+            places |= {base: places[result] for result, base in node.takes.items() if result in places}
+
+    last_use = {value: n for n, node in enumerate(graph.nodes) for value in (*node.reads, *node.defines)}
+    fixed, arena, last_uses = set(places), Allocator(), list[int]()
+    for position, node in enumerate(graph.nodes):
+        used = [value for value in dict.fromkeys((*node.reads, *node.defines)) if value not in fixed]
+        dying = {value: None for value in used if last_use[value] == position}
+        returned = {view.value for view in node.results if view} if isinstance(node, Op) else ()
+        for value in used:
+            if value in places:
+                continue
+            donors = [node.takes[value]] if isinstance(node, Launch) and value in node.takes else []
+            donors += node.may_overwrite.get(value, ()) if isinstance(node, Launch) else ()
+            donor = next((each for each in donors if each in dying), None)
+            if donor is not None:
+                places[value] = places[donor]
+                del dying[donor]
+            elif value in returned:
+                places[value] = Place(Region.RETURNED, len(last_uses))
+                last_uses.append(position)
+            else:
+                places[value] = Place(Region.ARENA, arena.take(value.nbytes))
+        for value in dying:
+            region, index = places[value]
+            if region is Region.ARENA:
+                arena.give_back(index, value.nbytes)
+            else:
+                last_uses[index] = position
+    return Plan(places, arena.size, constant_bytes, last_uses)

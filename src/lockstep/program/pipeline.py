@@ -1,0 +1,48 @@
+"""The `fuse` backend from end to end."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lockstep.errors import Unsupported
+from lockstep.fuse.fusion import fuse
+from lockstep.graph.ir import CPU, Graph
+from lockstep.kernels.cpu import routines
+from lockstep.lower.lowering import lower
+from lockstep.passes.decompose import decompose
+from lockstep.passes.inline import inline
+from lockstep.passes.prune import prune
+from lockstep.program.native import NativeProgram
+from lockstep.trace.ir import Trace
+
+T = TypeVar("T")
+
+_log = logging.getLogger("lockstep.compile")
+
+PASSES: tuple[Callable[[Graph], Graph], ...] = (prune, inline, prune, fuse)
+
+
+def compile_for_cpu(trace: Trace) -> NativeProgram:
+    lowered = _timed(lower, trace)
+    _require_cpu(lowered.graph)
+    graph = _timed(decompose, lowered.graph, () if routines.bernoulli() else ("bernoulli_", "bernoulli"))
+    for each in PASSES:
+        graph = _timed(each, graph)
+    return _timed(NativeProgram, lowered, graph)
+
+
+def _timed(stage: Callable[..., T], *args: Any) -> T:
+    start = time.perf_counter()
+    result = stage(*args)
+    _log.debug("%s took %.3f s", stage.__name__, time.perf_counter() - start)
+    return result
+
+
+def _require_cpu(graph: Graph) -> None:
+    for node in graph.nodes:
+        for value in (*node.reads, *node.defines):
+            if value.device != CPU:
+                raise Unsupported(f"there is no code generator for {value.device.type} tensors", node.where)
