@@ -37,20 +37,20 @@ def resolve_overload(name: str, args: Any, kwargs: Any) -> Operator:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return torch._C._storage_address(tensor)
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
 def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def storage_users(tensor: torch.Tensor) -> int:
-    return torch._C._storage_Use_Count(torch._C._storage_address(tensor))
+    return torch._C._storage_Use_Count(storage_id(tensor))
 
 
 def drop_data(tensor: torch.Tensor, message: str) -> object:
     """Free a tensor's data, so that reading it raises `message`. The result keeps `storage_id` from being reused."""
-    torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(tensor), message)
+    torch._C._set_storage_data_ptr_access_error_msg(storage_id(tensor), message)
     return tensor.untyped_storage()
 
 

@@ -118,14 +118,14 @@ class _Body:
             )
 
     def _expression(self, expr: Expr) -> int:
-        if type(expr) is Apply:
+        if isinstance(expr, Apply):
             return self._number(Instruction(expr.op, expr.dtype, tuple([self._expression(arg) for arg in expr.args])))
         if isinstance(expr, Const):
             return self._number(Instruction("const", expr.dtype, detail=expr.digits))
         if isinstance(expr, View):
             if expr.value in self.results:
                 return self.results[expr.value]
-            view, shift = expr, ()
+            view, shift = expr, tuple[int, ...]()
         else:
             view, shift = expr.source, (self._expression(expr.shift),)
         strides = self._strides(view, self._scale)

@@ -73,6 +73,11 @@ def is_sequential(view: View) -> bool:
     )
 
 
+def distinct(view: View) -> int:
+    """How many elements a view has, not counting those that broadcasting repeats."""
+    return prod([size for size, stride in zip(view.shape, view.strides, strict=True) if stride])
+
+
 def covers(view: View) -> bool:
     """Whether a view has each element of its value exactly once."""
     return view.numel == view.value.size and (view.numel == 0 or is_sequential(walk(view, memory_order(view.strides))))
@@ -137,7 +142,7 @@ def compose(inner: View, outer: View) -> View | None:
 
 
 def blas_layout(view: View) -> tuple[bool, int] | None:
-    """Whether the last two dimensions are stored by columns, and their leading dimension. None if BLAS can't take it."""
+    """Whether a matrix is stored by columns, and its leading dimension. None if BLAS can't take its strides."""
     (rows, columns), (row_stride, column_stride) = view.shape[-2:], view.strides[-2:]
     for by_columns, count, length, step, lead in (
         (False, rows, columns, column_stride, row_stride),

@@ -33,7 +33,8 @@ class Symbol:
     def as_argument(self) -> Any:
         if type(self.example) is bool:
             return self.exact()
-        return torch.SymFloat(self) if self.is_float() else torch.SymInt(self)
+        node: Any = self
+        return torch.SymFloat(node) if self.is_float() else torch.SymInt(node)
 
     def exact(self, *_place: object) -> Number:
         self.pin()
@@ -157,5 +158,6 @@ class Numbers:
 
 
 def scalar_of(number: torch.SymFloat | torch.SymInt) -> Scalar | Number:
-    symbol: Symbol = number.node
+    symbol = number.node
+    assert isinstance(symbol, Symbol)
     return symbol.example if symbol.value is None else Scalar(symbol.value)

@@ -55,15 +55,8 @@ def _is_cheap(node: Loop) -> bool:
     steps = {part for part in loops.subexpressions(node.body[0]) if type(part) is Apply or type(part) is Gather}
     if len(steps) > _CHEAP_STEPS or any(type(step) is not Apply or step.op not in CHEAP_OPS for step in steps):
         return False
-    touched = sum(_distinct(view) * view.dtype.itemsize for view in set(node.loads) if view.value is not POSITION)
+    touched = sum(layout.distinct(view) * view.dtype.itemsize for view in set(node.loads) if view.value is not POSITION)
     return 2 * touched <= 3 * node.result.nbytes
-
-
-def _distinct(view: View) -> int:
-    count = 1
-    for size, stride in zip(view.shape, view.strides, strict=True):
-        count *= size if stride else 1
-    return count
 
 
 def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr]) -> Loop:
@@ -73,7 +66,7 @@ def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr])
     cuts, room = node.cuts(), _LARGEST_BODY - sum(map(_tree_size, node.body))
     chosen: dict[View, Expr] = {}
     for view, uses in candidates.items():
-        if view.value not in cheap and _distinct(view) < node.size:
+        if view.value not in cheap and layout.distinct(view) < node.size:
             continue  # a broadcast would repeat the work
         definition = cheap.get(view.value) or nearby[view.value]
         needed = set(cuts)

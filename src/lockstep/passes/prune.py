@@ -10,7 +10,7 @@ from lockstep.graph.loops import Check, Loop, Matmul
 
 def prune(graph: Graph) -> Graph:
     """Checks, random draws and library calls stay, since they can raise or move the random stream."""
-    needed, kept, checks = graph.escaping, [], {}
+    needed, kept, checks = graph.escaping, [], dict[object, Loop]()
     for node in graph.nodes:
         if isinstance(node, Loop) and isinstance(node.action, Check):
             checks.setdefault((node.size, node.body), node)

@@ -144,9 +144,8 @@ class Term:
     def memory_order(self) -> list[int]:
         """The order of dimensions that reads the largest operand sequentially."""
         for part in loops.subexpressions(self.expr):
-            if type(part) is View and part.shape and part.value is not POSITION:
-                if all(stride or size == 1 for size, stride in zip(part.shape, part.strides, strict=True)):
-                    return layout.memory_order(part.strides)
+            if type(part) is View and part.value is not POSITION and layout.distinct(part) == self.numel > 1:
+                return layout.memory_order(part.strides)
         return list(range(self.ndim))
 
     def walk(self, order: Sequence[int]) -> Expr:

@@ -20,10 +20,10 @@ class Region(Enum):
 
 
 class Place(NamedTuple):
-    """`index` is an offset in bytes in the arena or among the constants, and otherwise a position."""
+    """`where` is an offset in bytes in the arena or among the constants, and otherwise a position."""
 
     region: Region
-    index: int
+    where: int
 
 
 @dataclass(frozen=True, slots=True)

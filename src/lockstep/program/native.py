@@ -45,7 +45,7 @@ class NativeProgram:
         self.linked = Linked(graph, self.plan)
         self.constants = torch.empty(self.plan.constant_bytes, dtype=torch.uint8, device="cpu")
         for value, tensor in graph.constants.items():
-            _typed(self.constants, self.plan.places[value].index, value).copy_(tensor)
+            _typed(self.constants, self.plan.places[value].where, value).copy_(tensor)
         self._binder = Binder([value.nbytes for value in graph.tensors], [v in graph.updates for v in graph.tensors])
         self._numbers = struct.Struct("".join("d" if value.dtype.is_floating_point else "q" for value in graph.numbers))
         self._pools = [memory.ResultPool(view) for view in graph.outputs]
@@ -93,9 +93,9 @@ class NativeProgram:
     def steps(
         self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]
     ) -> Iterator[tuple[Node, dict[Value, torch.Tensor]]]:
-        """Run a node at a time, to inspect or time it. Yields each with its values as flat tensors, valid until the next.
+        """Run a node at a time, to inspect or time it. Yields each with its values as flat tensors.
 
-        Inputs are written, and the effects of `Interface.finish` are left out.
+        Those are valid until the next node runs. Inputs are written, and `Interface.finish` is left out.
         """
         call = self._begin(tensors, numbers)
         try:

@@ -96,8 +96,9 @@ class _Writer:
         self.row_starts = {
             each.strides: self._dot(self.row_indices, each.strides[:outer]) for each in self.body if each.strides
         }
-        for self.current_pass, goals in enumerate(self.schedule.passes):
-            self._run_scalars(Varies.BY_ROW, self.current_pass)
+        for number, goals in enumerate(self.schedule.passes):
+            self.current_pass = number
+            self._run_scalars(Varies.BY_ROW, number)
             self._pass(goals, columns)
         self._run_scalars(Varies.BY_ROW, len(self.schedule.passes))
 
