@@ -19,6 +19,7 @@ def assemble(group: Group, needed_outside: Container[Value]) -> Launch:
     if size in (1, group.width):
         cuts.insert(0, size)  # a kernel always has a first axis that is not part of a row
     extents = [outer // inner for outer, inner in pairwise(cuts)]
+    assert group.live is None or group.live.rows == extents[0]
     width = group.width or (extents[-1] if len(extents) > 1 else 1)
     outer_axes = sum(cut >= width for cut in cuts[1:])
 
@@ -44,6 +45,7 @@ def assemble(group: Group, needed_outside: Container[Value]) -> Launch:
     return Launch(
         kernel,
         extents[0],
+        group.live,
         group.bands or 0,
         tuple(body.buffers),
         tuple(body.failures),

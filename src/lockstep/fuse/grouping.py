@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from lockstep.graph import layout, loops
-from lockstep.graph.ir import Node, Value, View
+from lockstep.graph.ir import Live, Node, Value, View
 from lockstep.graph.loops import Check, Loop, ReduceColumns, ReduceRows, Scatter, Store
 
 _MOST_LOOPS = 24  # bounds the registers that a kernel needs and the time to compile it
@@ -33,6 +33,7 @@ class Group:
     size: int = 0  # 0 for a node that fuses with nothing
     width: int | None = None
     bands: int | None = None
+    live: Live | None = None
     cuts: set[int] = field(default_factory=set)
     local: dict[Value, Extent] = field(default_factory=dict)  # results that the kernel itself can read
     row_loops: set[Node] = field(default_factory=set)
@@ -94,6 +95,8 @@ class _Grouping:
         reduces = isinstance(node.action, ReduceRows | ReduceColumns)
         for other in dict.fromkeys(candidates):
             if other.merged_into is not None or other is home or len(other.nodes) + len(home.nodes) > _MOST_LOOPS:
+                continue
+            if other.live != home.live:
                 continue
             if other.stretch != self.stretch and not reduces and (other.fixed or other not in producers):
                 continue  # its result would be held in memory across the library calls in between
@@ -157,7 +160,7 @@ def _current(group: Group) -> Group:
 
 
 def _start(home: Group, node: Loop) -> None:
-    home.size, home.cuts = node.size, node.cuts()
+    home.size, home.cuts, home.live = node.size, node.cuts(), node.live
     match node.action:
         case Store():
             home.local = dict.fromkeys(node.defines, Extent.ELEMENT)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from lockstep.errors import Location
-from lockstep.graph.ir import Failure, Value
+from lockstep.graph.ir import Failure, Live, Value
 
 
 class Instruction(NamedTuple):
@@ -71,6 +71,7 @@ class Launch:
 
     kernel: Kernel
     length: int
+    live: Live | None  # if set, its count replaces `length`
     bands: int
     buffers: tuple[tuple[Value, int], ...]
     failures: tuple[Failure, ...]

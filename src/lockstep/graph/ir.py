@@ -59,6 +59,15 @@ class Scalar(NamedTuple):
     value: Value
 
 
+class Live(NamedTuple):
+    """Of a matrix of `rows` x `width`, only the first `count` rows matter. The others hold anything."""
+
+    count: Value
+    rows: int
+    width: int
+    summed: bool = False  # in a product, the rows are what is summed over
+
+
 class Node(Protocol):
     @property
     def reads(self) -> Sequence[Value]: ...
@@ -85,6 +94,7 @@ class Op:
     results: tuple[View | None, ...]
     updates: tuple[View, ...]
     where: Location
+    live: Live | None = None
 
     @property
     def reads(self) -> list[Value]:

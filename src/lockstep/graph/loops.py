@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from lockstep.errors import Location
-from lockstep.graph.ir import Failure, Value, View
+from lockstep.graph.ir import Failure, Live, Value, View
 
 if TYPE_CHECKING:
     from lockstep.graph.text import Names
@@ -139,6 +139,7 @@ class Loop:
     body: tuple[Expr, ...]
     result: Value | None
     where: Location
+    live: Live | None = None
     loads: list[View] = field(init=False, repr=False)
     gathers: list[View] = field(init=False, repr=False)
 
@@ -150,7 +151,9 @@ class Loop:
     @property
     def reads(self) -> list[Value]:
         read = [view.value for view in (*self.loads, *self.gathers) if view.value is not POSITION]
-        return [*read, self.action.target.value] if isinstance(self.action, Scatter) else read
+        if isinstance(self.action, Scatter):
+            read.append(self.action.target.value)
+        return [*read, self.live.count] if self.live else read
 
     @property
     def defines(self) -> list[Value]:
@@ -164,7 +167,7 @@ class Loop:
         found = {cut for view in views if len(view.shape) > 1 for cut in cuts_of(view)}
         if isinstance(self.action, ReduceRows | ReduceColumns):
             found.add(self.action.width)
-        return found
+        return found | {self.live.width} if self.live else found
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -175,10 +178,11 @@ class Matmul:
     right: View
     out: View
     where: Location
+    live: Live | None = None
 
     @property
     def reads(self) -> list[Value]:
-        return [self.left.value, self.right.value]
+        return [self.left.value, self.right.value, *([self.live.count] if self.live else [])]
 
     @property
     def defines(self) -> list[Value]:
@@ -200,6 +204,25 @@ class Bernoulli:
     @property
     def defines(self) -> list[Value]:
         return [self.result]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Partition:
+    """Orders positions so that the `count` whose flag is false come first. `rank` is the inverse of `order`."""
+
+    flags: Value
+    order: Value
+    rank: Value
+    count: Value
+    where: Location
+
+    @property
+    def reads(self) -> list[Value]:
+        return [self.flags]
+
+    @property
+    def defines(self) -> list[Value]:
+        return [self.order, self.rank, self.count]
 
 
 def _collect(expr: Expr, loads: list[View], gathers: list[View]) -> None:

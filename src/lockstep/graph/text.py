@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lockstep.graph.ir import Graph, Node, Op, Scalar, Value, View
+from lockstep.graph.ir import Graph, Live, Node, Op, Scalar, Value, View
 from lockstep.graph.layout import dense_strides
 from lockstep.graph.loops import POSITION
 
@@ -31,6 +31,8 @@ class Names:
                 return f"{self.text(value)}[{_ints(shape)}{stepping}{f' from {offset}' if offset else ''}]"
             case Scalar(value):
                 return f"{self.text(value)}.item()"
+            case Live(count):
+                return f"first {self.text(count)} rows"
             case torch.dtype():
                 return str(part).removeprefix("torch.")
             case _ if hasattr(part, "text"):
@@ -46,6 +48,7 @@ class Names:
         else:
             assert is_dataclass(node)
             shown = [field.name for field in fields(node) if field.name not in ("where", "result") and field.repr]
+            shown = [name for name in shown if getattr(node, name) is not None]
             call = f"{type(node).__name__}({', '.join(f'{name}={self.text(getattr(node, name))}' for name in shown)})"
         defined = ", ".join(f"{self.text(value)}: {self.text(value.dtype)}[{value.size}]" for value in node.defines)
         return f"{defined + ' = ' if defined else ''}{call}  # {node.where}"

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from lockstep.graph import layout, schema
-from lockstep.graph.ir import CPU, Graph, Node, Op, Require, Scalar, Value, View, operands
-from lockstep.graph.loops import FUSED_DTYPES, POSITION, Check, Loop
+from lockstep.graph.ir import CPU, Graph, Live, Node, Op, Require, Scalar, Value, View, operands
+from lockstep.graph.loops import FUSED_DTYPES, POSITION, Check, Loop, Matmul, Partition
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules import rule_for
 from lockstep.passes.terms import Decline, Term
@@ -22,6 +22,9 @@ def decompose(graph: Graph, keep: Collection[str] = ()) -> Graph:
         if isinstance(node, Require):
             view = state.rename(node.condition)
             state.nodes.append(Loop(Check(node.failure), view.numel, (layout.walk(view),), None, node.where))
+            continue
+        if isinstance(node, Partition):
+            state.nodes.append(node)
             continue
         assert isinstance(node, Op)
         node = replace(node, args=state.rename(node.args), kwargs={k: state.rename(v) for k, v in node.kwargs.items()})
@@ -57,7 +60,7 @@ class _Decomposition:
         for term, view in zip(terms if isinstance(terms, tuple) else (terms,), out.results, strict=True):
             if term is not None and view is not None and not self._is_copy(term, view):
                 out.store(term, view)
-        self.nodes += out.nodes
+        self.nodes += out.nodes if node.live is None else [_limited(each, node.live) for each in out.nodes]
         return True
 
     def _is_copy(self, term: Term, view: View) -> bool:
@@ -74,6 +77,12 @@ class _Decomposition:
             self.own_memory.add(source.value)
         self.same[view.value] = source.value
         return True
+
+
+def _limited(node: Node, live: Live) -> Node:
+    if isinstance(node, Matmul) or (isinstance(node, Loop) and node.size == live.rows * live.width):
+        return replace(node, live=live)
+    return node
 
 
 def _fusable(node: Op) -> bool:

@@ -78,7 +78,7 @@ def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr])
         if growth <= room and loops.nests(needed):
             chosen[view], cuts, room = body, needed, room - growth
     bodies = tuple(loops.rewrite(expr, lambda view: chosen.get(view, view), lambda view: view) for expr in node.body)
-    return Loop(node.action, node.size, bodies, node.result, node.where)
+    return Loop(node.action, node.size, bodies, node.result, node.where, node.live)
 
 
 def _read_through(definition: Expr, access: View, cuts: set[int]) -> Expr:

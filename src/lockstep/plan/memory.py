@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lockstep.fuse.ir import Launch
 from lockstep.graph.ir import Graph, Op, Value
+from lockstep.graph.loops import Partition
 from lockstep.plan.allocator import Allocator, padded
 
 
@@ -29,6 +30,7 @@ class Place(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Plan:
     places: dict[Value, Place]
+    numbers: int  # the inputs, and then the sizes that are found as the program runs
     arena_bytes: int
     constant_bytes: int
     last_uses: list[int]  # for each returned tensor, the position of the last node that needs it
@@ -39,7 +41,8 @@ def plan_memory(graph: Graph) -> Plan:
         value: Place(Region.TENSOR, n) for n, value in enumerate((*graph.tensors, *(v.value for v in graph.outputs)))
     }
     places |= {final: places[target] for target, final in graph.updates.items()}
-    places |= {value: Place(Region.NUMBER, n) for n, value in enumerate(graph.numbers)}
+    numbers = (*graph.numbers, *(node.count for node in graph.nodes if isinstance(node, Partition)))
+    places |= {value: Place(Region.NUMBER, n) for n, value in enumerate(numbers)}
     constant_bytes = 0
     for value in graph.constants:
         places[value] = Place(Region.CONSTANT, constant_bytes)
@@ -74,4 +77,4 @@ def plan_memory(graph: Graph) -> Plan:
                 arena.give_back(index, value.nbytes)
             else:
                 last_uses[index] = position
-    return Plan(places, arena.size, constant_bytes, last_uses)
+    return Plan(places, len(numbers), arena.size, constant_bytes, last_uses)

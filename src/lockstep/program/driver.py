@@ -15,7 +15,7 @@ from lockstep.native import jit
 from lockstep.native.ir import I32, I64, PTR, VOID, Module, Variable
 from lockstep.native.tensors import int64_array
 
-ZERO, FRAME, STATUS, ARENA, CONSTANTS, RANDOM_STATE, NAMED_WORDS = range(7)
+ZERO, ONE, FRAME, STATUS, ARENA, CONSTANTS, RANDOM_STATE, NAMED_WORDS = range(8)
 """`FRAME` holds the frame's own address. A kernel whose check fails writes a nonzero `STATUS`, which ends the walk."""
 
 Argument = tuple[int, int]
@@ -26,12 +26,13 @@ class Entry(NamedTuple):
     units: int
     grain: int  # the fewest units worth giving a thread
     arguments: Sequence[Argument]
+    times: int = ONE  # a word of the frame that multiplies `units`
 
 
 def encode(entries: Sequence[Entry]) -> ctypes.Array[ctypes.c_int64]:
     words = [len(entries)]
-    for address, units, grain, arguments in entries:
-        words += [address, units, grain, len(arguments), *(word for argument in arguments for word in argument)]
+    for address, units, grain, arguments, times in entries:
+        words += [address, units, times, grain, len(arguments), *(word for argument in arguments for word in argument)]
     return int64_array(words)
 
 
@@ -44,9 +45,10 @@ def walker() -> Any:
     cursor = Variable(table.at(I64, 1))
     with f.loop(0, table.load(I64)):
         entry = cursor.get()
-        routine, units, grain, count = (entry.load(kind, n) for n, kind in enumerate((PTR, I64, I64, I64)))
+        routine, units, times, grain, count = (entry.load(kind, n) for n, kind in enumerate((PTR, I64, I64, I64, I64)))
+        units *= frame.load(I64, times)
         with f.loop(0, count) as index:
-            pair = entry.at(I64, index * 2 + 4)
+            pair = entry.at(I64, index * 2 + 5)
             arguments.store(frame.load(I64, pair.load(I64)) + pair.load(I64, 1), index)
         shared = units >= grain * 2
         with f.when(shared):
@@ -55,7 +57,7 @@ def walker() -> Any:
             f.call(routine, VOID, f.constant(0), units, arguments)
         with f.when(frame.load(I64, STATUS).test("ne", 0)):
             f.leave(frame.load(I64, STATUS))
-        cursor.set(entry.at(I64, count * 2 + 4))
+        cursor.set(entry.at(I64, count * 2 + 5))
     f.leave(0)
     library = jit.Library(module)
     walk = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(library.address("walk"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lockstep.fuse.ir import Launch
 from lockstep.graph.ir import Failure, Graph, Node, Value
-from lockstep.graph.loops import Bernoulli, Matmul
+from lockstep.graph.loops import Bernoulli, Matmul, Partition
 from lockstep.kernels.cpu import blas, routines, twister
 from lockstep.plan.memory import Plan, Region
 from lockstep.program import driver
@@ -18,7 +18,7 @@ class Linked:
 
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self.places = plan.places
-        self.first_tensor = driver.NAMED_WORDS + len(graph.numbers)
+        self.first_tensor = driver.NAMED_WORDS + plan.numbers
         self.first_returned = self.first_tensor + len(graph.tensors) + len(graph.outputs)
         self.frame_words = self.first_returned + len(plan.last_uses)
         self.failures: list[Failure] = []  # the status is a position in this list, plus one
@@ -32,6 +32,11 @@ class Linked:
                     self.entries[node] = self._matmul(node)
                 case Bernoulli():
                     self.entries[node] = self._bernoulli(node)
+                case Partition():
+                    addresses = map(self.address, (*node.reads, *node.defines))
+                    self.entries[node] = Entry(
+                        routines.partition().address, 1, 1, [*addresses, *_plain(node.flags.size)]
+                    )
 
     def address(self, value: Value, elements: int = 0) -> Argument:
         region, index = self.places[value]
@@ -42,7 +47,7 @@ class Linked:
             case Region.CONSTANT:
                 return driver.CONSTANTS, index + offset
             case Region.NUMBER:
-                return driver.FRAME, (driver.NAMED_WORDS + index) * _WORD
+                return driver.FRAME, self._word(value) * _WORD
             case Region.TENSOR:
                 return self.first_tensor + index, offset
             case Region.RETURNED:
@@ -54,12 +59,23 @@ class Linked:
         arguments = [*_plain(node.length, node.bands), status, *_plain(len(self.failures) + 1)]
         self.failures += node.failures
         arguments += [self.address(*buffer) for buffer in node.buffers]
-        return Entry(kernel.address, *kernel.schedule.split(node.length, node.bands), arguments)
+        units, grain = kernel.schedule.split(node.length, node.bands)
+        if node.live:
+            arguments[0] = (self._word(node.live.count), 0)
+            if not node.bands:
+                return Entry(kernel.address, units // node.length, grain, arguments, self._word(node.live.count))
+        return Entry(kernel.address, units, grain, arguments)
+
+    def _word(self, number: Value) -> int:
+        return driver.NAMED_WORDS + self.places[number].where
 
     def _matmul(self, node: Matmul) -> Entry:
         words, units, grain = blas.describe(node)
         addresses = [self.address(view.value, view.offset) for view in (node.left, node.right, node.out)]
-        return Entry(routines.matmul(node.out.dtype).address, units, grain, [*addresses, *_plain(*words)])
+        arguments = [*addresses, *_plain(*words)]
+        if node.live:
+            arguments[blas.DEPTH if node.live.summed else blas.ROWS] = (self._word(node.live.count), 0)
+        return Entry(routines.matmul(node.out.dtype).address, units, grain, arguments)
 
     def _bernoulli(self, node: Bernoulli) -> Entry:
         routine = routines.bernoulli()

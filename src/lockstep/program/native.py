@@ -15,7 +15,7 @@ from lockstep.fuse.ir import Launch
 from lockstep.fuse.text import fused_text
 from lockstep.graph import run
 from lockstep.graph.ir import Graph, Node, Op, Value, View
-from lockstep.graph.loops import Bernoulli, Matmul
+from lockstep.graph.loops import Bernoulli, Matmul, Partition
 from lockstep.lower.lowering import Lowered
 from lockstep.native.tensors import OVERLAP, Binder, int64_array
 from lockstep.plan.memory import Region, plan_memory
@@ -39,7 +39,7 @@ class NativeProgram:
         self.lowered = lowered
         self.graph = graph
         self.pinned = lowered.pinned
-        self.kernels = sum(isinstance(node, Launch | Bernoulli) for node in graph.nodes)
+        self.kernels = sum(isinstance(node, Launch | Bernoulli | Partition) for node in graph.nodes)
         self.library_calls = sum(isinstance(node, Op | Matmul) for node in graph.nodes)
         self.plan = plan_memory(graph)
         self.linked = Linked(graph, self.plan)
@@ -139,6 +139,7 @@ class _Call:
         linked = self.linked = program.linked
         self.constants = program.constants
         self.frame = int64_array([0] * linked.frame_words)
+        self.frame[driver.ONE] = 1
         self.frame[driver.FRAME] = ctypes.addressof(self.frame)
         self.frame[driver.CONSTANTS] = program.constants.data_ptr()
         self.tensor_words = ctypes.addressof(self.frame) + 8 * linked.first_tensor

@@ -14,7 +14,9 @@ from lockstep.kernels.cpu import routines
 from lockstep.lower.lowering import lower
 from lockstep.passes.decompose import decompose
 from lockstep.passes.inline import inline
+from lockstep.passes.live_rows import skip_ignored_rows
 from lockstep.passes.prune import prune
+from lockstep.passes.scatters import scatter_in_place
 from lockstep.program.native import NativeProgram
 from lockstep.trace.ir import Trace
 
@@ -22,13 +24,14 @@ T = TypeVar("T")
 
 _log = logging.getLogger("lockstep.compile")
 
-PASSES: tuple[Callable[[Graph], Graph], ...] = (prune, inline, prune, fuse)
+PASSES: tuple[Callable[[Graph], Graph], ...] = (prune, scatter_in_place, prune, inline, prune, fuse)
 
 
 def compile_for_cpu(trace: Trace) -> NativeProgram:
     lowered = _timed(lower, trace)
     _require_cpu(lowered.graph)
-    graph = _timed(decompose, lowered.graph, () if routines.bernoulli() else ("bernoulli_", "bernoulli"))
+    graph = _timed(skip_ignored_rows, lowered.graph)
+    graph = _timed(decompose, graph, () if routines.bernoulli() else ("bernoulli_", "bernoulli"))
     for each in PASSES:
         graph = _timed(each, graph)
     return _timed(NativeProgram, lowered, graph)

@@ -18,7 +18,7 @@ _FLOPS_PER_THREAD = 1 << 18
 
 # The arguments, as 64-bit words. Three of each are for the left, the right and the result. Batch dimensions follow,
 # innermost first, each as its size and three strides.
-_ADDRESSES, _ROWS, _COLUMNS, _DEPTH, _LEADS, _BY_COLUMNS, _BATCH_DIMS = 0, 3, 4, 5, 6, 9, 12
+_ADDRESSES, ROWS, _COLUMNS, DEPTH, _LEADS, _BY_COLUMNS, _BATCH_DIMS = 0, 3, 4, 5, 6, 9, 12
 
 
 def routine_name(dtype: torch.dtype) -> str:
@@ -78,14 +78,14 @@ def _call_blas(f: Function, arguments: Reg, matrices: list[Reg], dtype: torch.dt
         for which in (1, 0)
     ]
     one, zero = (_spill(f, f.constant(number, IN_MEMORY[dtype])) for number in (1, 0))
-    sizes = [arguments.at(I64, word) for word in (_COLUMNS, _ROWS, _DEPTH)]
+    sizes = [arguments.at(I64, word) for word in (_COLUMNS, ROWS, DEPTH)]
     left_lead, right_lead, out_lead = (arguments.at(I64, _LEADS + which) for which in range(3))
     operands = (one, right, right_lead, left, left_lead, zero, out, out_lead)
     f.call(_GEMM[dtype], VOID, *(_spill(f, flag) for flag in flags), *sizes, *operands)
 
 
 def _call_aten(f: Function, arguments: Reg, matrices: list[Reg], dtype: torch.dtype) -> None:
-    shapes = ((_ROWS, _DEPTH), (_DEPTH, _COLUMNS), (_ROWS, _COLUMNS))
+    shapes = ((ROWS, DEPTH), (DEPTH, _COLUMNS), (ROWS, _COLUMNS))
     cpu, handles = f.constant(0, I32), []
     for which, (matrix, shape) in enumerate(zip(matrices, shapes, strict=True)):
         lead, by_columns = arguments.load(I64, _LEADS + which), arguments.load(I64, _BY_COLUMNS + which).test("ne", 0)

@@ -14,6 +14,7 @@ import torch
 from lockstep.fuse.ir import Kernel
 from lockstep.fuse.text import kernel_name
 from lockstep.kernels.cpu import blas, twister
+from lockstep.kernels.cpu import partition as partition_routine
 from lockstep.kernels.cpu.generate import generate
 from lockstep.kernels.cpu.schedule import Schedule
 from lockstep.native import jit
@@ -69,6 +70,11 @@ def _fixed(name: str, write: Callable[[Module], None]) -> Routine:
 @cache
 def matmul(dtype: torch.dtype) -> Routine:
     return _fixed(blas.routine_name(dtype), lambda module: blas.write(module, dtype))
+
+
+@cache
+def partition() -> Routine:
+    return _fixed(partition_routine.NAME, partition_routine.write)
 
 
 @cache
