@@ -37,7 +37,7 @@ def resolve_overload(name: str, args: Any, kwargs: Any) -> Operator:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+    return torch._C._storage_address(tensor)
 
 
 def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -64,3 +64,81 @@ def bump_versions(tensors: list[torch.Tensor]) -> None:
 
 def implementation_address(tensor: torch.Tensor) -> int:
     return tensor._cdata
+
+
+# Capture
+
+OperatorPacket = torch._ops.OpOverloadPacket
+TensorBase = torch._C.TensorBase
+InferenceMode = torch._C._InferenceMode
+DisableSubclasses = torch._C.DisableTorchFunctionSubclass
+COMPILED_CALL, PLAIN_CALL = "_compiled_call_impl", "_call_impl"  # attributes of nn.Module
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+set_grad_enabled = torch._C._set_grad_enabled
+profiler_enabled = torch.autograd._profiler_enabled
+group_by_device_and_dtype = torch._C._group_tensors_by_device_and_dtype
+log_api_usage = torch._C._log_api_usage_once
+enter_range = torch.ops.profiler._record_function_enter_new
+exit_range = (torch.ops.profiler._record_function_exit, torch.ops.profiler._record_function_exit._RecordFunction)
+LAZY_ATTRIBUTES = (torch._ops._Ops.__getattr__, torch._ops._OpNamespace.__getattr__, OperatorPacket.__getattr__)
+HAS_TORCH_FUNCTION = (
+    torch._C._has_torch_function,
+    torch._C._has_torch_function_unary,
+    torch._C._has_torch_function_variadic,
+)
+FUNCTION_HOLDERS = [vars(torch._C)[name] for name in ("_VariableFunctions", "_nn", "_linalg", "_fft", "_special")]
+
+THREAD_HOOKS: dict[str, tuple[Any, ...]] = {
+    "a torch function mode": (torch._C._is_torch_function_mode_enabled,),
+    "a torch dispatch mode": (torch._C._len_torch_dispatch_stack,),
+    "a torch.func transform": (torch._C._are_functorch_transforms_active,),
+    "torch.jit.trace": (torch._C._is_tracing,),
+    "a hook on saved tensors": (torch._C._autograd._top_saved_tensors_default_hooks, True),
+    "anomaly detection": (torch.is_anomaly_enabled,),
+    "forward-mode differentiation": (vars(torch.autograd.forward_ad).get, "_current_level"),
+}
+"""Calls that say whether something intercepts this thread's torch calls. Each is idle if it gives 0, None or -1."""
+
+IMPLIED_BY_THREAD_HOOKS = (
+    *(probe[0] for probe in THREAD_HOOKS.values() if len(probe) == 1),
+    torch._C._get_tracing_state,
+    torch._C._len_torch_function_stack,
+)
+deterministic_algorithms = torch._C._get_deterministic_algorithms
+ATTENTION_SETTINGS = (
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+    torch._C._get_cudnn_sdp_enabled,
+)
+CONVOLUTION_SETTINGS = (torch._C._get_mkldnn_enabled, torch._C._get_cudnn_enabled)
+_QUERY_PREFIXES = ("_get_", "_is_", "_has_", "_cuda_is", "_xpu_is", "_accelerator_get", "_cuda_getDevice")
+
+
+def reads_a_setting(function: Any) -> bool:
+    """Whether a function of `torch._C` only reports process-wide state."""
+    name = function.__name__
+    return name.startswith(_QUERY_PREFIXES) and getattr(torch._C, name, None) is function
+
+
+def unwrap_compiler_marker(function: Any) -> str | None:
+    """For a wrapper that only hides a function from torch.compile, the closure variable that holds the function."""
+    place = function.__globals__.get("__name__"), function.__code__.co_qualname
+    hides = ("torch._compile", "_disable_dynamo.<locals>.inner")
+    return "fn" if place in (hides, ("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn")) else None
+
+
+OPAQUE_MODULES = ("torch._dynamo.eval_frame", "torch._inductor", "torch._functorch", "torch._tensor_str")
+
+
+def set_versions(tensors: list[torch.Tensor], versions: list[int]) -> None:
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
+
+
+def is_python_node(node: Any) -> bool:
+    return isinstance(node, torch._C._FunctionBase)
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]

@@ -1,0 +1,81 @@
+"""The public functions. Each imports the compiler when it is first used, so that `import lockstep` stays light."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Stats:
+    """`calls` and `compilations` are totals. The other fields describe the latest call."""
+
+    calls: int
+    compilations: int
+    graphs: int
+    breaks: list[Any]
+    kernels: int
+    library_calls: int
+    compiled: bool
+
+
+@overload
+def compile(function: F, /, *, backend: Any = ..., fullgraph: bool = ..., dynamic: bool | None = ...) -> F: ...
+@overload
+def compile(*, backend: Any = ..., fullgraph: bool = ..., dynamic: bool | None = ...) -> Callable[[F], F]: ...
+def compile(
+    function: Any = None, /, *, backend: Any = "fuse", fullgraph: bool = False, dynamic: bool | None = None
+) -> Any:
+    """Compile a callable. An `nn.Module` is compiled in place and returned. Also works as a decorator.
+
+    With `fullgraph=True`, a call raises `GraphBreak` where part of it would otherwise run eagerly.
+    Sizes are always specialised, whatever `dynamic` is.
+    """
+    if function is None:
+        return functools.partial(compile, backend=backend, fullgraph=fullgraph, dynamic=dynamic)
+    if not callable(function):
+        raise TypeError(f"lockstep.compile needs a callable, not a {type(function).__name__}")
+    if dynamic not in (None, True, False):
+        raise ValueError(f"dynamic must be None, True or False, not {dynamic!r}")
+    from lockstep import backends, wrappers
+
+    return wrappers.wrap(function, backends.resolve(backend), fullgraph)
+
+
+def disable(function: F) -> F:
+    """Make `function` always run natively, as a break in any compiled code that calls it."""
+    if not callable(function):
+        raise TypeError(f"lockstep.disable needs a callable, not a {type(function).__name__}")
+    from lockstep import wrappers
+
+    return wrappers.disable(function)
+
+
+def stats(compiled: Any) -> Stats:
+    """The counters of something that `compile` returned."""
+    from lockstep import wrappers
+
+    dispatcher = wrappers.dispatcher_of(compiled)
+    call = dispatcher.latest
+    totals = dispatcher.calls, dispatcher.compilations
+    return Stats(*totals, call.graphs, list(call.breaks), call.kernels, call.library_calls, call.compiled)
+
+
+def explain(compiled: Any) -> str:
+    """A report on the graphs, breaks and recompilations of something that `compile` returned."""
+    from lockstep import wrappers
+    from lockstep.capture.report import report
+
+    return report(wrappers.dispatcher_of(compiled))
+
+
+def reset() -> None:
+    """Free all compiled code and the memory that it keeps. Compiled functions start again from their next call."""
+    from lockstep import backends, wrappers
+
+    wrappers.forget_segments()
+    backends.release_memory()

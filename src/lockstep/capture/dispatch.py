@@ -1,0 +1,355 @@
+"""Runs a call as a chain of segments: replays one whose guards hold, and otherwise records another."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+import time
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
+
+from lockstep.capture import interrupts, rules
+from lockstep.capture.interpreter.frames import Frame, user_location
+from lockstep.capture.interpreter.machine import Machine, Raised
+from lockstep.capture.interpreter.opcodes import NEWEST_VERSION, VERSION
+from lockstep.capture.rebuild import Unbuildable
+from lockstep.capture.recording import PINNED, Lesson, Recording
+from lockstep.capture.registry import Break
+from lockstep.capture.script import MISS, Failure
+from lockstep.capture.segment import BreakInfo, Segment, Suspended, describe_fault, finish, suspend
+from lockstep.errors import EagerWarning, GraphBreak, Location, Rerun
+
+__all__ = ["CallReport", "Dispatcher", "rules"]
+
+MOST_VARIANTS = 64  # for one position
+MOST_POSITIONS = 1024
+RECORDINGS = 8  # in a row at one position, before it backs off
+HITS_PER_RECORDING = 16  # earn one more
+EAGER_CALLS_PER_RECORDING = 500  # and so do these, in case things have settled
+CHANGES_BEFORE_BREAK = 5
+BRANCH = "a branch on a tensor's value"
+
+_recompiles, _breaks, _graphs = (logging.getLogger(f"lockstep.{name}") for name in ("recompiles", "breaks", "graphs"))
+_compiling = threading.RLock()
+
+
+class CallReport:
+    """What one call did, and where it has got to."""
+
+    __slots__ = ("breaks", "compiled", "frames", "graphs", "kernels", "library_calls", "number")
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.graphs = self.kernels = self.library_calls = 0
+        self.breaks: tuple[BreakInfo, ...] = ()
+        self.compiled = True
+        self.frames: list[Frame] | None = None
+
+
+class Position:
+    """A place where segments start, with its variants, most recently used first."""
+
+    def __init__(self) -> None:
+        self.variants: list[Segment] = []
+        self.credit: float = RECORDINGS
+        self.latest_call = 0
+        self.recorded_in_call = 0
+        self.latest_reason = ""
+
+
+class _Abort(BaseException):
+    """Unwinds the program's frames without being caught by its `except Exception`."""
+
+
+class Dispatcher:
+    def __init__(self, new_recording: Callable[..., Recording] = Recording, fullgraph: bool = False) -> None:
+        self.new_recording = new_recording
+        self.fullgraph = fullgraph
+        self.calls = self.compilations = 0
+        self.latest = CallReport(0)
+        self.latest.compiled = False
+        self.reset()
+
+    def reset(self) -> None:
+        self.entry = Position()
+        self.positions: dict[tuple[Any, ...], Position] = {}
+        self.lessons: set[Lesson] = set()
+        self.changes: Counter[Lesson] = Counter()
+        self.warned: dict[BreakInfo, None] = {}
+        self.history: deque[str] = deque(maxlen=64)
+
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.calls += 1
+        call = CallReport(self.calls)
+        try:
+            state = self._advance(self.entry, call, function, args, kwargs)
+            while type(state) is Suspended:
+                state = self._resume(call, state)
+            return state
+        except BaseException as error:
+            if not call.frames:
+                raise
+            # Ctrl-C, or a failed effect. The program's own handlers and `with` blocks get to see it.
+            machine = Machine(call.frames)
+            machine.throw(error)
+        finally:
+            call.frames, self.latest = None, call
+        machine.run()
+        return machine.outcome()
+
+    def _resume(self, call: CallReport, state: Suspended) -> Any:
+        frames = call.frames = state.frames
+        machine = Machine(frames)
+        if state.cause is not None:
+            call.breaks += (state.cause,)
+            try:
+                machine.apply(state.function, state.args, state.kwargs)
+            except Raised as raised:
+                machine.throw(raised.error)
+        if not frames:
+            return machine.outcome()
+        key = tuple([(frame.code, frame.pc, frame.state) for frame in frames])
+        position = self.positions.get(key)
+        if position is None:
+            position = Position()
+            if len(self.positions) < MOST_POSITIONS:
+                self.positions[key] = position
+            else:
+                position.credit, position.latest_reason = 0, f"it breaks in over {MOST_POSITIONS} places"
+        return self._advance(position, call, frames, None, None)
+
+    def _advance(self, position: Position, call: CallReport, first: Any, args: Any, kwargs: Any) -> Any:
+        """Run one segment. `first` is the function to call, or the frames to resume if `args` is None."""
+        failed: Any = None  # the checks up to the one that failed
+        for segment in position.variants:
+            graph = segment.graph
+            if failed and graph and graph.checks[: len(failed)] == failed:
+                continue
+            if segment.run is None and not self._prepare(segment, call, first, args, kwargs):
+                continue
+            if graph and graph.fallback and segment.cause is None and args is not None:
+                # Replaying a whole call eagerly would only be slower than making it.
+                if segment.script.first_failure(first, args, kwargs) is None:
+                    return self._run_eagerly(call, first, args, kwargs)
+                continue
+            held = None if segment.interruptible else interrupts.hold()
+            try:
+                state = segment.run(first, args, kwargs)  # type: ignore[misc]
+                if state is MISS:
+                    continue
+                call.frames = state.frames if type(state) is Suspended else None
+            except Rerun as rerun:
+                if graph is None or rerun.check is None:
+                    failed = rerun
+                    break
+                failed = graph.checks[: rerun.check + 1]
+                continue
+            finally:
+                if held is not None:
+                    interrupts.release(held)
+            segment.hits += 1
+            position.credit += 1 / HITS_PER_RECORDING
+            if position.variants[0] is not segment:
+                position.variants = [segment, *(each for each in position.variants if each is not segment)]
+            if graph and graph.fallback:
+                call.compiled = False
+            elif graph:
+                call.graphs += 1
+                call.kernels += graph.kernels
+                call.library_calls += graph.library_calls
+            return state
+        if isinstance(failed, Rerun):
+            state = self._run_eagerly(call, first, args, kwargs)  # raises eager's error, if that was the cause
+            self._warn(BreakInfo(segment.start, failed.reason), "ran this call eagerly")
+            return state
+        return self._miss(position, call, failed, first, args, kwargs)
+
+    def _prepare(self, segment: Segment, call: CallReport, *roots: Any) -> bool:
+        """Compile a segment if this is the first call to match it."""
+        if segment.script.first_failure(*roots) is not None:
+            return False
+        with _compiling:
+            if segment.run is not None:
+                return True
+            started, graph = time.perf_counter(), segment.graph
+            if graph:
+                graph.compile(segment.script, _is_strict())
+                if graph.fallback and self.fullgraph:
+                    raise GraphBreak(str(graph.fallback))
+            compiled = time.perf_counter()
+            segment.run = segment.script.link()
+        if graph and graph.fallback:
+            self._warn(graph.fallback, "runs the code around this line eagerly")
+        elif graph:
+            self.compilations += 1
+            times = f"recording {segment.recording_seconds:.2f} s, backend {compiled - started:.2f} s"
+            times += f", guards {time.perf_counter() - compiled:.2f} s"
+            self._note(f"call {call.number}: compiled the graph at {segment.start} ({segment.reason}): {times}")
+            if _graphs.isEnabledFor(logging.INFO):
+                _graphs.info("%s", graph.describe())
+        return True
+
+    def _miss(self, position: Position, call: CallReport, failed: Any, first: Any, args: Any, kwargs: Any) -> Any:
+        if VERSION > NEWEST_VERSION:
+            newest = ".".join(map(str, NEWEST_VERSION))
+            return self._give_up(call, BreakInfo(None, f"Python is newer than {newest}"), first, args, kwargs)
+        start = _start_of(first, args)
+        if obstacle := self.new_recording([]).obstacle():
+            return self._give_up(call, BreakInfo(start, obstacle), first, args, kwargs)
+        new_call = position.latest_call != call.number
+        position.credit = min(position.credit, RECORDINGS)
+        if (new_call and position.credit < 1) or (not new_call and position.recorded_in_call >= MOST_VARIANTS):
+            position.credit += 1 / EAGER_CALLS_PER_RECORDING
+            if new_call and position.credit >= 1:
+                return self._run_eagerly(call, first, args, kwargs)
+            cause = BreakInfo(start, position.latest_reason)
+            self._warn(cause, "keeps having to record this code again, and runs it eagerly")
+            return self._run_eagerly(call, first, args, kwargs)
+        reason, lesson = self._why(position, failed, first, args, kwargs)
+        if position.variants:
+            position.latest_reason = reason
+            self._note(f"call {call.number}: recording {start} again: {reason}")
+        if lesson and new_call and not self.fullgraph:
+            self.changes[lesson] += 1
+            if self.changes[lesson] == CHANGES_BEFORE_BREAK:
+                self.lessons.add(lesson)
+                position.credit, position.variants = RECORDINGS, []
+        state = self._record(position, call, start, reason, first, args, kwargs)
+        position.credit -= new_call
+        position.recorded_in_call = 1 if new_call else position.recorded_in_call + 1
+        position.latest_call = call.number
+        return state
+
+    def _why(self, position: Position, failed: Any, *roots: Any) -> tuple[str, Lesson | None]:
+        if failed:
+            return f"{BRANCH} at {failed[-1][0]} went another way", (failed[-1][0], BRANCH)
+        failures = [each for segment in position.variants[:4] if (each := segment.script.first_failure(*roots))]
+        if not failures:
+            return "first seen", None
+        nearest: Failure = max(failures, key=lambda failure: failure.position)
+        step = nearest.step
+        lesson = (step.where, step.describe()) if step.label == PINNED else None
+        return nearest.text + (f" (read at {step.where})" if step.where else ""), lesson
+
+    def _record(
+        self, position: Position, call: CallReport, start: Any, reason: str, first: Any, args: Any, kwargs: Any
+    ) -> Any:
+        call.compiled = False
+        started = time.perf_counter()
+        rec = self.new_recording(first if args is None else [], self.lessons)
+        call.frames = rec.frames
+        cause = None
+        try:
+            try:
+                rec.begin_frames() if args is None else rec.begin_call(first, args, kwargs)
+            except Raised as raised:
+                rec.throw(raised.error)
+            rec.run()
+        except Break as stop:
+            cause = BreakInfo(rec.where() or start, stop.reason)
+        except Exception as fault:
+            return self._after_fault(position, rec, fault, first, args, kwargs)
+        if rec.error is not None:
+            return rec.outcome()
+        if cause and self.fullgraph:
+            _unwind(rec.frames)
+            raise GraphBreak(str(cause))
+        state = suspend(rec, cause) if cause else rec.result
+        call.frames = rec.frames or None
+        segment = self._finish(position, rec, state, start)
+        if segment is not None:
+            segment.recording_seconds, segment.reason = time.perf_counter() - started, reason
+            position.variants = [segment, *position.variants[: MOST_VARIANTS - 1]]
+        if cause:
+            self._warn(cause, "leaves compiled code here")
+        return state
+
+    def _finish(self, position: Position, rec: Recording, state: Any, start: Location | None) -> Segment | None:
+        try:
+            if rec.spoiled is None:
+                return finish(rec, state, start)
+        except Unbuildable as error:
+            rec.spoil(error.reason)
+        except Exception as fault:
+            if _is_strict():
+                raise
+            rec.spoil(describe_fault(fault))
+        assert rec.spoiled is not None
+        where, position.latest_reason, lesson = rec.spoiled
+        if lesson:
+            self.lessons.add(lesson)
+        elif position.latest_reason:
+            cause = BreakInfo(where or start, position.latest_reason)
+            if self.fullgraph:
+                _unwind(rec.frames)
+                raise GraphBreak(str(cause))
+            self._warn(cause, "can't replay this call, and runs it eagerly")
+        return None
+
+    def _after_fault(self, position: Position, rec: Recording, fault: Exception, *roots: Any) -> Any:
+        """Carry on natively from the call that Lockstep failed on, which has had no effect yet."""
+        if _is_strict() or (rec.pending is None and rec.started):
+            _unwind(rec.frames)
+            raise fault
+        position.credit, position.latest_reason = 0, describe_fault(fault)
+        self._warn(BreakInfo(rec.where(), position.latest_reason), "runs the rest of this call eagerly")
+        machine = Machine(rec.frames)
+        try:
+            if rec.pending or roots[1] is not None:
+                machine.apply(*(rec.pending or roots))
+        except Raised as raised:
+            machine.throw(raised.error)
+        machine.run()
+        return machine.outcome()
+
+    def _give_up(self, call: CallReport, cause: BreakInfo, *roots: Any) -> Any:
+        if self.fullgraph:
+            raise GraphBreak(str(cause))
+        self._warn(cause, "runs this code eagerly")
+        return self._run_eagerly(call, *roots)
+
+    def _run_eagerly(self, call: CallReport, first: Any, args: Any, kwargs: Any) -> Any:
+        """Run the whole call, or until the innermost frame returns: its caller may still have compiled code."""
+        call.compiled = False
+        if args is not None:
+            return first(*args, **kwargs)
+        machine = Machine(first)
+        machine.run(len(first) - 1)
+        return Suspended(first, None, (), None, None) if first else machine.outcome()
+
+    def _note(self, text: str) -> None:
+        self.history.append(text)
+        _recompiles.info("%s", text)
+
+    def _warn(self, cause: BreakInfo, consequence: str) -> None:
+        if cause not in self.warned and len(self.warned) < MOST_POSITIONS:
+            self.warned[cause] = None
+            message = f"{f'{cause.where}: ' if cause.where else ''}Lockstep {consequence}: {cause.reason}"
+            _breaks.info("%s", message)
+            where = cause.where or Location(sys.argv[0] if sys.argv else "", 0)
+            warnings.warn_explicit(message, EagerWarning, where.file, where.line)
+
+
+def _start_of(first: Any, args: Any) -> Location | None:
+    if args is None:
+        return user_location(first)
+    for _ in range(8):
+        owner = getattr(first, "__self__", None)
+        inner = getattr(owner, "forward", None) if getattr(first, "__name__", "") == "_call_impl" else None
+        first = inner or getattr(first, "__wrapped__", None) or getattr(first, "func", first)
+    code = getattr(first, "__code__", None) or getattr(type(first).__call__, "__code__", None)
+    return code and Location(code.co_filename, code.co_firstlineno)
+
+
+def _unwind(frames: list[Frame]) -> None:
+    machine = Machine(frames)
+    machine.throw(_Abort())
+    machine.run()
+
+
+def _is_strict() -> bool:
+    return os.environ.get("LOCKSTEP_STRICT", "0") not in ("", "0")

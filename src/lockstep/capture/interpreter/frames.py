@@ -1,0 +1,145 @@
+"""Interpreted frames, and the real frames that stand for them in tracebacks, warnings and log records."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from types import CodeType, FrameType, FunctionType, TracebackType
+from typing import Any
+
+from lockstep.capture.interpreter.decode import OWN_FOLDER, Code
+from lockstep.capture.interpreter.primitives import MISSING, NULL
+from lockstep.errors import Location
+
+# The states of a frame. All but the first belong to generators, and the last to one that was closed by dropping it.
+FUNCTION, CREATED, SUSPENDED, RUNNING, FINISHED, COLLECTED = range(6)
+
+
+class Frame:
+    """`pc` is the next operation to run, and `handled` the exception of the `except` block that the frame is in."""
+
+    __slots__ = ("code", "globals", "handled", "locals", "pc", "stack", "state")
+
+    def __init__(self, code: Code, namespace: dict[str, Any], slots: list[Any]) -> None:
+        self.code = code
+        self.globals = namespace
+        self.locals = slots
+        self.stack: list[Any] = []
+        self.pc = 0
+        self.state = FUNCTION
+        self.handled: BaseException | None = None
+
+    @property
+    def location(self) -> Location:
+        return self.code.locations[self.pc - 1 if self.pc else 0]
+
+
+def bind_arguments(
+    code: CodeType, args: Sequence[Any], kwargs: dict[str, Any] | None, default: Callable[[int | str], Any]
+) -> list[Any] | None:
+    """The values of the parameters, or None if the call does not fit.
+
+    `default` takes a keyword-only name, or a position counted from the end, and may return MISSING.
+    """
+    positional, names = code.co_argcount, code.co_varnames
+    named = positional + code.co_kwonlyargcount
+    slots = list(args[:positional])
+    slots += [NULL] * (named - len(slots))
+    if code.co_flags & inspect.CO_VARARGS:
+        slots.append(tuple(args[positional:]))
+    elif len(args) > positional:
+        return None
+    extra: dict[str, Any] | None = None
+    if code.co_flags & inspect.CO_VARKEYWORDS:
+        slots.append(extra := {})
+    if kwargs:
+        by_keyword = names[code.co_posonlyargcount : named]
+        for name, value in kwargs.items():
+            if name in by_keyword:
+                position = names.index(name)
+                if slots[position] is not NULL:
+                    return None
+                slots[position] = value
+            elif extra is None or not isinstance(name, str):
+                return None
+            else:
+                extra[name] = value
+    for position in range(min(len(args), positional), named):
+        if slots[position] is NULL:
+            slots[position] = default(position - positional if position < positional else names[position])
+            if slots[position] is MISSING:
+                return None
+    return slots
+
+
+def user_location(frames: Sequence[Frame]) -> Location | None:
+    """The innermost line outside torch and the standard library, or failing that, outside Lockstep."""
+    for frame in reversed(frames):
+        if frame.code.is_user:
+            return frame.location
+    return next((frame.location for frame in reversed(frames) if not frame.code.is_own), None)
+
+
+# All on one line, so that replacing its first line number moves the whole of it.
+_RELAY = (lambda relayed_call, args, kwargs: relayed_call(*args, **kwargs)).__code__
+_RELAYED_FRAMES = 4  # enough for the `stacklevel` that warnings use in practice
+
+Caller = tuple[CodeType, dict[str, Any]]
+
+
+@lru_cache(maxsize=4096)
+def _relay_code(file: str, line: int, name: str) -> CodeType:
+    return _RELAY.replace(co_filename=file, co_firstlineno=line, co_name=name, co_qualname=name)
+
+
+def _relay_for(frame: Frame) -> CodeType:
+    return _relay_code(frame.location.file, frame.location.line, frame.code.code.co_name)
+
+
+def callers(frames: Sequence[Frame]) -> list[Caller]:
+    """What `call_from` needs to imitate the innermost frames."""
+    visible = [frame for frame in frames if not frame.code.is_own]
+    return [(_relay_for(frame), frame.globals) for frame in visible[-_RELAYED_FRAMES:]]
+
+
+def call_from(stack: Sequence[Caller], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call `function` beneath real frames that have the interpreted ones' files, lines and globals."""
+    for code, namespace in reversed(stack):
+        function, args, kwargs = FunctionType(code, namespace), (function, args, kwargs), {}
+    return function(*args, **kwargs)
+
+
+@lru_cache(maxsize=1024)
+def _finished_frame(code: CodeType, file: str) -> FrameType:
+    # A generator's frame has no link to its caller, so keeping it keeps nothing else alive.
+    blank = (lambda: (yield)).__code__.replace(co_filename=file, co_firstlineno=code.co_firstlineno)
+    return FunctionType(blank.replace(co_name=code.co_name, co_qualname=code.co_name), {})().gi_frame
+
+
+def add_to_traceback(error: BaseException, frame: Frame) -> None:
+    if not frame.code.is_own:
+        where = frame.location
+        stand_in = _finished_frame(_relay_for(frame), where.file)
+        BaseException.with_traceback(error, TracebackType(error.__traceback__, stand_in, -1, where.line))
+
+
+def without_own_frames(error: BaseException) -> BaseException:
+    """Drop the outermost entries of the traceback that belong to the interpreter."""
+    entry = error.__traceback__
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        if not (code.co_filename.startswith(OWN_FOLDER) or code.co_varnames == _RELAY.co_varnames):
+            break
+        entry = entry.tb_next
+    return BaseException.with_traceback(error, entry)
+
+
+def handled_exception(frames: Sequence[Frame]) -> BaseException | None:
+    return next((frame.handled for frame in reversed(frames) if frame.handled is not None), None)
+
+
+def too_deep(frames: Sequence[Frame]) -> bool:
+    limit = sys.getrecursionlimit()
+    return len(frames) > limit and sum(not frame.code.is_own for frame in frames) > limit

@@ -1,0 +1,197 @@
+"""Calls functions whose result depends only on their arguments' values.
+
+Where an argument is a symbol, so is the result: it is computed again on every call, before the program if it can be,
+else in the program, else after it. A boolean result is guarded, so a comparison pins no number.
+"""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from lockstep.capture.contents import DICT_VIEWS, as_key, base_of, entries_of, items_of, listed
+from lockstep.capture.interpreter.machine import Raised
+from lockstep.capture.recording import Fresh, Recording
+from lockstep.capture.registry import Break, name_of
+from lockstep.capture.script import call_template
+from lockstep.capture.values import SCALARS, Symbol, is_constant
+
+# What may wait until after the program, where it is too late to raise an exception or to take another branch.
+_SAFE_LATER = {
+    *(
+        float.__format__,
+        int.__format__,
+        format,
+        str,
+        repr,
+        float,
+        abs,
+        min,
+        max,
+        round,
+        str.join,
+        str.format,
+        str.__mod__,
+        operator.mod,
+    ),
+    *(operator.add, operator.iadd, operator.sub, operator.mul, operator.truediv, operator.neg),
+}
+_SAME_TYPE_ALWAYS = {operator.add, operator.sub, operator.mul, operator.truediv, operator.iadd, operator.neg, float}
+
+
+def data(rec: Recording, value: Any, symbols: list[Symbol]) -> Any:
+    """A copy of `value` that native code may inspect freely. The symbols in it are added to `symbols`."""
+    kind = type(value)
+    if kind in SCALARS:
+        if symbol := rec.varying(value):
+            symbols.append(symbol)
+        return value
+    if is_constant(value):
+        return value
+    if kind is list or kind is tuple:
+        return kind([data(rec, item, symbols) for item in items_of(rec, value)])
+    if kind is slice:
+        return slice(*(pinned(rec, rec.call(getattr, (value, part))) for part in ("start", "stop", "step")))
+    if kind is dict or kind is set or kind is frozenset:
+        if kind is dict:
+            return {pinned(rec, key): data(rec, item, symbols) for key, item in entries_of(rec, value)}
+        return kind([pinned(rec, item) for item in items_of(rec, value)])
+    if kind in DICT_VIEWS:
+        return getattr(data(rec, dict(entries_of(rec, rec.unwrap(value))), symbols), DICT_VIEWS[kind])()
+    if isinstance(value, (*SCALARS, enum.Enum)) or kind.__module__ == "typing":
+        if id(value) in rec.outside:
+            rec.fix(value)
+        return value
+    if base_of(value) is tuple and not kind.__dictoffset__:
+        for item in listed(rec, value) or ():
+            pinned(rec, item)
+        return value
+    raise Break(f"a {kind.__name__} is passed to native code that can't be followed")
+
+
+def pinned(rec: Recording, value: Any) -> Any:
+    """Like `data`, with every symbol pinned."""
+    symbols: list[Symbol] = []
+    value = data(rec, value, symbols)
+    for symbol in symbols:
+        rec.pin(symbol.value)
+    return value
+
+
+def derive(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The rule for a pure function."""
+    key = (id(function), *map(id, args)) if not kwargs and all(type(arg) in SCALARS for arg in args) else None
+    if key in rec.memo:
+        return rec.memo[key][0]
+    symbols: list[Symbol] = []
+    try:
+        args = tuple([data(rec, arg, symbols) for arg in args])
+        kwargs = {name: data(rec, arg, symbols) for name, arg in kwargs.items()}
+    except Break as refusal:
+        raise Break(refusal.reason.replace("native code that can't be followed", name_of(function))) from None
+    if not symbols:
+        return rec.native(function, *args, **kwargs)
+    try:
+        value = rec.native(function, *args, **kwargs)
+    except Raised:
+        _pin_all(rec, symbols)
+        raise
+    try:
+        if type(value) is not bool and (type(value) not in SCALARS or (type(value) is str and not value)):
+            raise Fresh
+        early = all(symbol.ref for symbol in symbols)
+        value = (_before_program if early else _from_program)(rec, function, args, kwargs, value, symbols)
+    except Fresh:
+        _pin_all(rec, symbols)
+    if key:
+        rec.memo[key] = value, args
+    return value
+
+
+def _pin_all(rec: Recording, symbols: Sequence[Symbol]) -> None:
+    for symbol in symbols:
+        rec.pin(symbol.value)
+
+
+def _before_program(
+    rec: Recording, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: Any, symbols: list[Symbol]
+) -> Any:
+    operands = (function, *map(rec.operand, (*args, *kwargs.values())))
+    template = call_template(len(args), list(kwargs))
+    label = _INFIX.get(function) if len(args) == 2 else None
+    if type(value) is bool:
+        rec.expect(template, operands, value, label)
+        return value
+    ref = rec.bind(template, operands, label)
+    return rec.symbol(value, ref=ref) if function in _SAME_TYPE_ALWAYS else rec.track(ref, value)
+
+
+def _from_program(
+    rec: Recording, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: Any, symbols: list[Symbol]
+) -> Any:
+    can_wait = function in _SAFE_LATER and type(value) is not bool
+    in_program = not kwargs and not (can_wait and any(symbol.call for symbol in symbols))
+    if in_program and (var := rec.arithmetic(function, args, value)) is not None:
+        if type(value) is not bool:
+            return rec.symbol(value, var=var)
+        rec.check(Symbol(value, var=var))
+        return value
+    if not can_wait:
+        raise Fresh
+    if function in (min, max) and len(set(map(type, args[0] if len(args) == 1 else args))) > 1:
+        raise Fresh
+    if function in (operator.truediv, operator.mod) and type(args[0]) is not str and rec.varying(args[1]):
+        raise Fresh
+    if function is round and type(value) is int:  # NaN would raise
+        raise Fresh
+    return rec.symbol(value, call=(function, args, kwargs), inputs=tuple(symbols))
+
+
+def identity_of(rec: Recording, _: Any, obj: Any) -> int:
+    """The rule for `id`."""
+    if (id(obj), "id") not in rec.memo:
+        if id(obj) in rec.outside:
+            rec.distinct.add(type(obj))
+        rec.memo[id(obj), "id"] = rec.symbol(id(obj), call=(id, (obj,), {}))
+    return rec.memo[id(obj), "id"]
+
+
+def query(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The rule for a function that reads state which no recorded effect changes. The guards ask it again."""
+    try:
+        for arg in (*args, *kwargs.values()):
+            if type(arg) in SCALARS or type(arg) is tuple:
+                as_key(rec, arg)
+        operands = (rec.operand(function), *map(rec.operand, (*args, *kwargs.values())))
+    except Fresh:
+        raise Break(f"{name_of(function)} is passed an object made in the same call") from None
+    key = ("query", *kwargs, *(each if type(each) in (str, int) else id(each) for each in operands))
+    if key not in rec.memo:
+        try:
+            value = rec.native(function, *args, **kwargs)
+        except Raised as raised:
+            template = call_template(len(args) + 1, list(kwargs))
+            rec.expect(template, (_error_of, *operands), rec.operand(type(raised.error)), "the error from {1}")
+            raise
+        rec.memo[key] = rec.read(call_template(len(args), list(kwargs)), operands, value), operands
+    return rec.memo[key][0]
+
+
+def _error_of(function: Any, /, *args: Any, **kwargs: Any) -> type | None:
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        return type(error)
+    return None
+
+
+_INFIX = {
+    getattr(operator, name): f"({{1}} {symbol} {{2}})"
+    for name, symbol in zip(
+        ("add", "iadd", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lt", "le", "eq", "ne", "gt", "ge"),
+        ("+", "+", "-", "*", "/", "//", "%", "**", "<", "<=", "==", "!=", ">", ">="),
+        strict=True,
+    )
+}

@@ -1,0 +1,328 @@
+"""Runs one segment for real, and notes what it read from outside and what it did there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from lockstep.capture.interpreter.frames import FUNCTION, Frame, user_location, without_own_frames
+from lockstep.capture.interpreter.machine import Machine, Raised
+from lockstep.capture.interpreter.primitives import NULL
+from lockstep.capture.registry import RULES, TYPE_RULES, Break, name_of
+from lockstep.capture.script import EACH, Ref, Script, Step, underlying
+from lockstep.capture.values import BY_VALUE, SCALARS, TRUSTED, Symbol, is_constant, is_unique
+from lockstep.errors import Location
+
+Lesson = tuple[Location | None, str]
+"""A line, and what went wrong there often enough that later recordings should break at it."""
+
+PINNED = "the value of {0}"
+MOST_CALLS = 20_000_000
+
+
+@dataclass(slots=True, eq=False)
+class Effect:
+    """A call to repeat after the program. `result` is its value in the recording, if later effects may use it."""
+
+    function: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any] | None = None
+    result: Any = None
+
+
+class Fresh(Exception):
+    """The value was made inside the segment, so guards can't name it."""
+
+
+class Recording(Machine):
+    """Knows nothing of tensors: a subclass fills in the methods at the end."""
+
+    def __init__(self, frames: list[Frame], lessons: Collection[Lesson] = ()) -> None:
+        super().__init__(frames)
+        self.lessons = lessons
+        self.script = Script()
+        self.outside: dict[int, Any] = {}  # the operand that stands for each outside object
+        self.symbols: dict[int, Symbol] = {}
+        self.effects: list[Effect] = []
+        self.views: dict[int, Any] = {}  # what is known of each outside container
+        self.memo: dict[Any, Any] = {}  # results that hold until the recording itself changes them
+        self.lookups: dict[tuple[int, str], Any] = {}
+        self.distinct: set[type] = set()  # outside objects of these types must not turn out to be the same
+        self.objects: list[Any] = []  # keeps every `id` above valid
+        self.spent: list[Any] = []  # native handles that have done their job, and are rebuilt as None
+        self.generators: list[Frame] = []
+        self.adopted: list[Frame] = []
+        self.pending: tuple[Any, Sequence[Any], dict[str, Any] | None] | None = None
+        self.spoiled: tuple[Location | None, str, Lesson | None] | None = None
+        self.started = False
+        self._tuples: dict[int, tuple[Any, ...]] = {}
+        self._calls_left = MOST_CALLS
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
+        handler = RULES.get(id(function)) or TYPE_RULES.get(type(function)) or TYPE_RULES[object]
+        try:
+            return handler(self, function, *args, **kwargs) if kwargs else handler(self, function, *args)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise
+        raise Break(f"{name_of(function)} is called with arguments that can't be recorded")
+
+    def apply(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> None:
+        self._calls_left -= 1
+        if not self._calls_left:
+            self.spoil("it runs too much Python to record as straight-line code")
+        try:
+            result = self.call_natively(function, args, kwargs) if self.spoiled else self.call(function, args, kwargs)
+        except Raised:
+            raise
+        except Exception:
+            self.pending = function, args, kwargs
+            raise
+        self.deliver(result)
+
+    def generator_made(self, frame: Frame) -> None:
+        self.generators.append(frame)
+
+    def native(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Do for real what a rule has accounted for."""
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            raise Raised(without_own_frames(error)) from None
+
+    def spoil(self, reason: str, lesson: Lesson | None = None) -> None:
+        """Give up on a segment when it is too late to break. The rest of the call runs natively."""
+        self.spoiled = self.spoiled or (self.where(), reason, lesson)
+
+    def where(self) -> Location | None:
+        return user_location(self.frames)
+
+    def bind(self, template: str, operands: tuple[Any, ...], label: str | None = None) -> Ref:
+        return self.script.bind(Step(template, operands, label, self.where()), self.script.guards)
+
+    def expect(
+        self,
+        template: str,
+        operands: tuple[Any, ...],
+        expected: Any,
+        label: str | None = None,
+        test: str = "is",
+        explain: Callable[..., str] | None = None,
+    ) -> None:
+        self.script.guards.append(Step(template, operands, label, self.where(), None, test, expected, explain))
+
+    def read(self, template: str, operands: tuple[Any, ...], value: Any, label: str | None = None) -> Any:
+        """Account for `value`, which the expression gives on entry. The program must go on with what this returns."""
+        if is_unique(value):
+            self.expect(template, operands, self.operand(value), label)
+            return value
+        known = self._tuples.get(id(value), value)
+        if id(known) in self.outside:
+            self.expect(template, operands, self.outside[id(known)], label)
+            return known
+        return self.track(self.bind(template, operands, label), value)
+
+    def track(self, ref: Ref, value: Any) -> Any:
+        kind = type(value)
+        self.expect("type({0})", (ref,), self.script.class_operand(kind), "the type of {0}")
+        if kind in SCALARS and (kind is not str or value):
+            return self.symbol(value, ref=ref)
+        if kind in BY_VALUE or kind is str or _is_literal(value):
+            self.expect("{0}", (ref,), value, test="==")
+            return value
+        if kind is tuple:
+            # A copy, so that it can hold symbols, and can't be mistaken for a constant of some code object.
+            self.expect("len({0})", (ref,), len(value), test="==")
+            self.objects.append(value)
+            parts = [self.read("{0}[{1}]", (ref, position), part) for position, part in enumerate(value)]
+            self._tuples[id(value)] = value = tuple(parts)
+        self.outside[id(value)] = ref
+        self.objects.append(value)
+        if kind is Frame:
+            for name in ("code", "pc", "state"):
+                self.expect(f"{{0}}.{name}", (ref,), getattr(value, name), f"a generator's {name}", "==")
+            self.adopted.append(value)
+            self._adopt(ref, value)
+        return value
+
+    def fixed(self, value: Any) -> Any:
+        """Account for a value that is the same object in every call."""
+        if type(value) not in SCALARS and type(value) is not tuple and not is_constant(value):
+            known = self.outside.setdefault(id(value), value)
+            if known is value:
+                self.objects.append(value)
+            elif (id(value), "fixed") not in self.memo:
+                self.memo[id(value), "fixed"] = self.expect("{0}", (known,), value)  # type: ignore[func-returns-value]
+        return value
+
+    def fix(self, value: Any) -> None:
+        """Guard that an outside object is this very one. The segment then keeps it alive."""
+        if id(value) not in self.outside:
+            raise Break(f"a new {type(value).__name__} is passed to native code")
+        self.fixed(value)
+
+    def begin_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        first, second, third = self.script.roots
+        function = self.read("{0}", (first,), function)
+        self.expect("len({0})", (second,), len(args), "the number of arguments", "==")
+        self.expect("[*{0}]", (third,), list(kwargs), "the keyword arguments", "==")
+        args = tuple(self.read("{0}[{1}]", (second, position), arg) for position, arg in enumerate(args))
+        kwargs = {name: self.read("{0}[{1}]", (third, name), arg, "{1!s}") for name, arg in kwargs.items()}
+        self.started = True
+        self.apply(function, args, kwargs)
+        if self.frames:
+            self._name_locals(self.frames[-1])
+
+    def begin_frames(self) -> None:
+        for position, frame in enumerate(self.frames):
+            if frame.state == FUNCTION:
+                self._adopt(self.bind("{0}[{1}]", (self.script.roots[0], position)), frame)
+            else:
+                self.read("{0}[{1}]", (self.script.roots[0], position), frame)
+        self.started = True
+
+    def _adopt(self, ref: Ref, frame: Frame) -> None:
+        """Read everything in a frame that was there on entry. From here on its contents count as fresh."""
+        if id(frame.globals) in TRUSTED:
+            self.fixed(frame.globals)
+        else:
+            self.read("{0}.globals", (ref,), frame.globals, "globals()")
+        frame.handled = self.read("{0}.handled", (ref,), frame.handled, "the exception being handled")
+        live = frame.code.live[frame.pc]
+        for slot, value in enumerate(frame.locals):
+            if value is not NULL or live >> slot & 1:
+                name = frame.code.slot_names[slot]
+                frame.locals[slot] = self.read("{0}.locals[{1}]", (ref, slot, name), value, "{2!s}")
+        for slot, value in enumerate(frame.stack):
+            frame.stack[slot] = self.read("{0}.stack[{1}]", (ref, slot), value, "an intermediate value")
+
+    def _name_locals(self, frame: Frame) -> None:
+        for name, value in zip(frame.code.code.co_varnames, frame.locals, strict=False):
+            symbol = self.symbols.get(id(value))
+            ref = symbol.ref if symbol else self.outside.get(id(value))
+            if type(ref) is Ref and not frame.code.is_own:
+                ref.alias = name
+
+    def operand(self, value: Any) -> Any:
+        """How guards name a value. Raises `Fresh` if they can't."""
+        kind = type(value)
+        if symbol := self.symbols.get(id(value)):
+            if not symbol.pinned and symbol.ref is None:
+                raise Fresh
+            return value if symbol.pinned else symbol.ref
+        if id(value) in self.outside:
+            return self.outside[id(value)]
+        if issubclass(kind, type):
+            return self.script.class_operand(value)
+        if kind in SCALARS or is_constant(value) or _is_literal(value):
+            return value
+        if kind is tuple or kind is list:
+            parts = tuple(map(self.operand, value))
+            if any(type(part) is Ref for part in parts):
+                return self.bind(f"({EACH})" if kind is tuple else f"[{EACH}]", parts)
+            return kind(parts)
+        raise Fresh
+
+    def symbol(self, value: Any, **origin: Any) -> Any:
+        value = SCALARS[type(value)](value)
+        self.symbols[id(value)] = Symbol(value, **origin)
+        return value
+
+    def varying(self, value: Any) -> Symbol | None:
+        symbol = self.symbols.get(id(value))
+        return None if symbol is None or symbol.pinned else symbol
+
+    def pin(self, value: Any) -> Any:
+        """Make the segment depend on a scalar's exact value. Anything else passes through."""
+        symbol = self.symbols.get(id(value))
+        if symbol is None or symbol.pinned:
+            return value
+        if symbol.ref is not None:
+            if self.lessons and (self.where(), what := PINNED.format(symbol.ref.describe())) in self.lessons:
+                raise Break(f"{what} keeps changing, and this line needs it to be a constant")
+            self.script.guards.append(pin_step(symbol.ref, value, self.where()))
+        elif symbol.call is None:
+            self.check(symbol)
+        elif symbol.call[0] is id:
+            (obj,) = symbol.call[1]
+            if id(obj) in self.outside:
+                self.expect("id({0})", (self.outside[id(obj)],), value, test="==")
+            elif not is_unique(obj):
+                raise Break("the id() of a new object is used as a number")
+        elif not symbol.inputs:
+            raise Break("it looks into the text of a tensor")
+        else:
+            for each in symbol.inputs:
+                self.pin(each.value)
+        symbol.pinned = True
+        return value
+
+    def defer(self, function: Any, *args: Any, **kwargs: Any) -> Effect:
+        self.effects.append(Effect(function, args, kwargs))
+        return self.effects[-1]
+
+    def write(self, function: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Change `owner` now, and again on every replay if it is an outside object."""
+        result = self.native(function, owner, *args, **kwargs)
+        if id(owner) in self.outside:
+            self.distinct.add(type(owner))
+            self.defer(function, owner, *args, **kwargs)
+        return result
+
+    def namespace_of(self, function: FunctionType) -> dict[str, Any]:
+        key = id(function), "__globals__"
+        if id(function) in self.outside and key not in self.memo:
+            self.memo[key] = self.read("{0}.__globals__", (self.outside[id(function)],), function.__globals__)
+        return function.__globals__
+
+    def unwrap(self, view: Any) -> Any:
+        """The mapping behind a dict view or a mapping proxy."""
+        key = id(view), "underlying"
+        if id(view) in self.outside and key not in self.memo:
+            self.memo[key] = self.read("underlying({0})", (self.outside[id(view)],), underlying(view), "{0}")
+        return underlying(view)
+
+    def obstacle(self) -> str | None:
+        """Why nothing can be recorded in the thread's present state."""
+        return None
+
+    def check(self, symbol: Symbol) -> None:
+        """Make the program check that a number which it computes has its recorded value."""
+        raise NotImplementedError
+
+    def arithmetic(self, function: Any, args: Sequence[Any], value: Any) -> Any:
+        """Put arithmetic on the program's numbers into the program and return its variable, or return None."""
+        return None
+
+    def output(self, value: Any) -> Ref | None:
+        """The variable that will hold a tensor or number which the program computes, or None for anything else."""
+        return None
+
+    def is_heavy(self, value: Any) -> bool:
+        """Whether a value should be let go at a break once no code can read it."""
+        return False
+
+    def has_no_attributes(self, value: Any) -> bool:
+        """Whether an object's `__dict__` is empty, if that can be guarded more cheaply than reading it."""
+        return False
+
+    def close(self) -> None:
+        """Log the effects that are only known at the end."""
+
+    def graph(self) -> Any:
+        """Finish the trace, if there is one. Called after all the outputs have been asked for."""
+        return None
+
+
+def pin_step(ref: Ref, value: Any, where: Location | None) -> Step:
+    if isinstance(value, int | str) or (value == value and value != 0):
+        return Step("{0}", (ref,), PINNED, where, None, "==", value)
+    return Step("repr({0})", (ref,), PINNED, where, None, "==", repr(value))  # NaN, and the sign of zero
+
+
+def _is_literal(value: Any) -> bool:
+    if type(value) is frozenset:
+        return all(type(member) in SCALARS for member in value)
+    return type(value) is tuple and not value

@@ -1,0 +1,182 @@
+"""The native parts of the standard library that training code uses: output, imports, caches and context variables."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import importlib
+import logging
+import re
+import sys
+import threading
+import warnings
+import weakref
+from typing import Any
+
+from lockstep.capture.contents import fetch
+from lockstep.capture.interpreter import prelude, primitives
+from lockstep.capture.interpreter.frames import call_from, callers, handled_exception
+from lockstep.capture.interpreter.machine import Raised
+from lockstep.capture.interpreter.primitives import MISSING
+from lockstep.capture.pure import data, derive, pinned, query
+from lockstep.capture.recording import Effect, Recording
+from lockstep.capture.registry import Break, rule, type_rule
+from lockstep.capture.values import is_constant
+
+
+def emit(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Call an output function now and after each replay, from frames that look like the caller's."""
+    stack = callers(rec.frames)
+    try:
+        rec.call_natively(function, args, kwargs)
+    except Raised:
+        rec.spoil(f"{function.__name__}() raised an exception")
+        raise
+    rec.defer(call_from, tuple(stack), function, args, kwargs)
+
+
+@rule(print)
+def _print(rec: Recording, _: Any, *values: Any, file: Any = None, **options: Any) -> Any:
+    if not all(type(value) is str for value in values):
+        return rec.call(prelude.with_texts, (print, *values), {"file": file, **options})
+    if file is None:
+        file = rec.call(getattr, (rec.fixed(sys), "stdout"))
+    if id(file) not in rec.outside and file is not None:
+        raise Break("it prints to an object made in the same call")
+    options = data(rec, options, [])
+    try:
+        rec.native(print, *values, file=file, **options)
+    except Raised:
+        rec.spoil("print() raised an exception")
+        raise
+    rec.defer(print, *values, file=file, **options)
+    return None
+
+
+rule(logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel, sys.getrecursionlimit)(query)
+rule(threading.get_ident, threading.current_thread, threading.main_thread)(query)
+
+
+@rule(logging.Logger._log)
+def _log(rec: Recording, log: Any, logger: Any, level: int, message: Any, args: Any, **options: Any) -> Any:
+    if options.get("exc_info") or options.get("stack_info"):
+        raise Break("it logs a traceback")
+    try:
+        contents = data(rec, (level, message, args), [])
+    except Break:
+        # Objects have to become text now: by the time of the deferred call they may have changed.
+        return rec.call(prelude.log_as_text, (log, logger, level, message, args), options)
+    return emit(rec, log, logger, *contents, **data(rec, options, []))
+
+
+def _warnings_can_raise() -> int:
+    return sum(action == "error" for action, *_ in warnings.filters)
+
+
+@rule(warnings.warn)
+def _warn(rec: Recording, warn: Any, /, *args: Any, **kwargs: Any) -> None:
+    rec.pin(query(rec, rec.fixed(_warnings_can_raise)))
+    emit(rec, warn, *data(rec, args, []), **data(rec, kwargs, []))
+
+
+@rule(primitives.import_name)
+def _import(rec: Recording, function: Any, level: int, names: Any, namespace: dict[str, Any], name: str) -> Any:
+    return _imported(rec, name if not level else None, function, level, names, namespace, name)
+
+
+@rule(importlib.import_module)
+def _import_module(rec: Recording, function: Any, name: str, package: str | None = None) -> Any:
+    return _imported(rec, None if pinned(rec, (name, package))[0].startswith(".") else name, function, name, package)
+
+
+def _imported(rec: Recording, name: str | None, function: Any, *args: Any) -> Any:
+    """A module's body runs once, so running it for real is right. Replays find the module in `sys.modules`."""
+    modules = rec.fixed(sys.modules)
+    try:
+        module = rec.native(function, *args)
+    except Raised:
+        if name is None:
+            rec.spoil("a relative import failed")
+        else:
+            fetch(rec, modules, name)
+        raise
+    key = next(key for key in (getattr(module, "__name__", ""), *modules) if modules.get(key) is module)
+    return rec.read("{0}[{1}]", (rec.operand(modules), key), module, "{1!s}")
+
+
+@type_rule(type(functools.cache(int)))
+def _cached(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A cache that hits runs nothing, so the guards may ask it."""
+    if id(function) not in rec.outside or function.cache_info().maxsize == 0:
+        raise Break(f"the cache of {function.__name__}() is new or keeps nothing")
+    if any(map(rec.is_heavy, (*args, *kwargs.values()))):
+        raise Break(f"the cached function {function.__name__}() is passed a tensor")
+    rec.fix(function)
+    return query(rec, function, *args, **kwargs)
+
+
+@rule(re.compile, re.escape, re.match, re.search, re.fullmatch, re.findall, re.split, re.sub)
+def _regex(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return derive(rec, function, *pinned(rec, args), **pinned(rec, kwargs))
+
+
+rule(sys.intern)(derive)
+
+
+@rule(sys.exc_info, sys.exception)
+def _current_exception(rec: Recording, function: Any) -> Any:
+    error = handled_exception(rec.frames)
+    if error is None:
+        error = query(rec, sys.exception)
+    if function is sys.exception:
+        return error
+    return (None,) * 3 if error is None else (type(error), error, rec.call(getattr, (error, "__traceback__")))
+
+
+@rule(weakref.ref)
+def _weak_reference(rec: Recording, kind: Any, obj: Any, callback: None = None) -> Any:
+    if callback is not None or not (id(obj) in rec.outside or is_constant(obj)):
+        raise Break("it makes a weak reference with a callback, or to an object made in the same call")
+    return rec.read("{0}({1})", (kind, rec.operand(obj)), rec.native(kind, obj))
+
+
+@rule(weakref.ref.__call__)
+def _dereference(rec: Recording, method: Any, reference: Any) -> Any:
+    return rec.read("{1}({0})", (rec.operand(reference), method), method(reference), "{0}()")
+
+
+def _current(variable: contextvars.ContextVar[Any]) -> Any:
+    return contextvars.copy_context().get(variable, MISSING)
+
+
+@rule(contextvars.ContextVar.get)
+def _get_context(rec: Recording, get: Any, variable: Any, *default: Any) -> Any:
+    """The memo holds the tokens and values that the segment has set and not reset."""
+    if stack := rec.memo.get((id(variable), "set")):
+        return stack[-1].args[1]
+    if (id(variable), "reset") in rec.memo:
+        raise Break("a context variable is read after being reset to a value from before a break")
+    value = query(rec, rec.fixed(_current), variable)
+    if value is not MISSING:
+        return value
+    return default[0] if default else query(rec, get, variable)
+
+
+@rule(contextvars.ContextVar.set)
+def _set_context(rec: Recording, method: Any, variable: Any, value: Any) -> Any:
+    token = rec.write(method, variable, value)
+    rec.effects[-1].result = token
+    rec.memo.setdefault((id(variable), "set"), []).append(rec.effects[-1])
+    return token
+
+
+@rule(contextvars.ContextVar.reset)
+def _reset_context(rec: Recording, method: Any, variable: Any, token: Any) -> None:
+    stack: list[Effect] = rec.memo.get((id(variable), "set"), [])
+    if stack and stack[-1].result is token:
+        rec.native(method, variable, token)
+        rec.effects.remove(stack.pop())  # so the value need not be rebuilt
+    elif id(token) in rec.outside and not stack:
+        rec.memo[id(variable), "reset"] = rec.write(method, variable, token)
+    else:
+        raise Break("a context variable is reset out of order")

@@ -1,0 +1,155 @@
+"""A finished recording: guards, at most one graph, effects, and the state in which it leaves the interpreter."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from lockstep.capture.interpreter import frames as states
+from lockstep.capture.interpreter.frames import Frame
+from lockstep.capture.interpreter.machine import Generator, needs_closing
+from lockstep.capture.interpreter.primitives import NULL
+from lockstep.capture.rebuild import Builder, Unbuildable
+from lockstep.capture.recording import Effect, Recording
+from lockstep.capture.script import EACH, Ref, Script, Step
+from lockstep.errors import Location
+
+
+@dataclass(frozen=True, slots=True)
+class BreakInfo:
+    """A place where a call leaves compiled code."""
+
+    where: Location | None
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.reason}" if self.where else self.reason
+
+
+def describe_fault(fault: Exception) -> str:
+    logging.getLogger("lockstep.breaks").debug("internal fault", exc_info=fault)
+    return f"an internal fault ({type(fault).__name__}: {fault}); LOCKSTEP_STRICT=1 raises it"
+
+
+class Suspended:
+    """The interpreter's state at a break, with the call to make natively."""
+
+    __slots__ = ("args", "cause", "frames", "function", "kwargs")
+
+    def __init__(self, frames: list[Frame], function: Any, args: Sequence[Any], kwargs: Any, cause: Any) -> None:
+        self.frames = frames
+        self.function = function
+        self.args = args
+        self.kwargs = kwargs
+        self.cause = cause
+
+
+class Graph(Protocol):
+    """The tensor side of a segment."""
+
+    size: int
+    kernels: int
+    library_calls: int
+    checks: list[tuple[Location, Any]]
+    fallback: BreakInfo | None  # why the backend refused it
+
+    def compile(self, script: Script, strict: bool) -> None: ...
+
+    def describe(self) -> str: ...
+
+
+class Segment:
+    def __init__(self, script: Script, graph: Graph | None, start: Location | None, cause: BreakInfo | None) -> None:
+        self.script = script
+        self.graph = graph
+        self.start = start
+        self.cause = cause  # the break that ends it
+        self.run: Callable[..., Any] | None = None  # set by the first call that matches
+        self.hits = 0
+        self.reruns = 0
+        self.recording_seconds = 0.0
+        self.reason = ""
+        # With one step there is no halfway for Ctrl-C to stop at.
+        self.interruptible = len(script.effects) <= 2 and (graph is None or graph.size == 1)
+
+
+def suspend(rec: Recording, cause: BreakInfo) -> Suspended:
+    """The state at a break. Locals that no code can read are let go, unless that could run a finalizer."""
+    for frame in rec.frames:
+        _drop_dead_locals(rec, frame)
+    assert rec.pending is not None
+    function, args, kwargs = rec.pending
+    return Suspended(rec.frames, function, tuple(args), kwargs, cause)
+
+
+def _drop_dead_locals(rec: Recording, frame: Frame) -> None:
+    live = frame.code.live[frame.pc]
+    if frame.pc:  # the operation in progress may yet raise
+        live |= frame.code.live[frame.pc - 1]
+    for slot, value in enumerate(frame.locals):
+        if not live >> slot & 1 and not _has_lifetime(rec, value):
+            frame.locals[slot] = NULL
+
+
+def _has_lifetime(rec: Recording, value: Any) -> bool:
+    if type(value) is Generator:
+        return needs_closing(value.frame)
+    return id(value) in rec.outside and type(value) not in (tuple, list, dict) and not rec.is_heavy(value)
+
+
+def _restore(frame: Frame, slots: list[Any], stack: list[Any], pc: int, state: int, handled: Any) -> None:
+    frame.locals, frame.stack, frame.pc, frame.state, frame.handled = slots, stack, pc, state, handled
+
+
+def finish(rec: Recording, result: Any, start: Location | None) -> Segment:
+    """Raises `Unbuildable` if replaying could not leave things as the recording did."""
+    rec.close()
+    for frame in rec.adopted:
+        rec.effects.append(Effect(_restore, (frame, frame.locals, frame.stack, frame.pc, frame.state, frame.handled)))
+        rec.distinct.add(Frame)
+    builder = Builder(rec)
+    for effect in rec.effects:
+        builder.perform(effect)
+    cause = result.cause if type(result) is Suspended else None
+    if cause:
+        builder.built[id(cause)] = cause
+    rec.script.result = builder.operand(result)
+    builder.fill()
+    for frame in rec.generators:
+        if frame.state == states.COLLECTED or (needs_closing(frame) and id(frame) not in builder.built):
+            error = Unbuildable(frame)
+            error.reason = f"the generator {frame.code.code.co_name}() is dropped inside a `try` or `with` block"
+            raise error
+    graph = rec.graph()
+    _guard_distinct(rec)
+    return Segment(rec.script, graph, start, cause)
+
+
+def _guard_distinct(rec: Recording) -> None:
+    groups: dict[type, dict[int, Any]] = {}
+    for obj in rec.objects:
+        if type(obj) in rec.distinct and id(obj) in rec.outside:
+            groups.setdefault(type(obj), {})[id(obj)] = rec.outside[id(obj)]
+    for kind, group in groups.items():
+        operands = tuple(group.values())
+        if len(operands) > 1 and any(type(operand) is Ref for operand in operands):
+            step = Step(f"len({{{{*map(id, ({EACH}))}}}})", operands, test="==", expected=len(operands))
+            step.explain = _Aliased(kind.__name__, operands)
+            rec.script.guards.append(step)
+
+
+@dataclass(frozen=True)
+class _Aliased:
+    kind: str
+    operands: tuple[Any, ...]
+
+    def __call__(self, *values: Any) -> str:
+        seen: dict[int, str] = {}
+        for operand, value in zip(self.operands, values, strict=True):
+            name = operand.describe() if type(operand) is Ref else f"a {self.kind}"
+            if id(value) in seen:
+                return f"{seen[id(value)]} and {name} were different objects, and are now the same"
+            seen[id(value)] = name
+        return f"two {self.kind} objects are now the same"

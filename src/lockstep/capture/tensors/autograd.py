@@ -1,0 +1,83 @@
+"""Lets `backward()` join the trace when everything that it will run is in the trace too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lockstep import torch_private
+from lockstep.capture.contents import items_of
+from lockstep.capture.registry import Break, rule
+from lockstep.capture.tensors.operations import record
+from lockstep.capture.tensors.recording import TensorRecording
+
+
+@rule(torch.autograd.backward)
+def _backward(rec: TensorRecording, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    for leaf in _leaves(rec, tensors):
+        rec.entry_grad(leaf)
+    return record(rec, backward, tensors, *args, **kwargs)
+
+
+@rule(torch.autograd.grad)
+def _grad(rec: TensorRecording, grad: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("is_grads_batched"):
+        raise Break("batched gradients are not supported")
+    _leaves(rec, outputs)
+    return record(rec, grad, outputs, *args, **kwargs)
+
+
+def _leaves(rec: TensorRecording, roots: Any) -> list[torch.Tensor]:
+    roots = items_of(rec, roots) if type(roots) in (list, tuple) else [roots]
+    for root in roots:
+        rec.variable(root)
+    leaves = [root for root in roots if root.is_leaf]
+    for node in _nodes([root.grad_fn for root in roots]):
+        leaf = torch_private.leaf_of(node)
+        if node in rec.earlier_nodes or (leaf is not None and not rec.knows(leaf)):
+            raise Break("backward reaches a graph that was built before an earlier break, or outside the call")
+        if torch_private.is_python_node(node):
+            raise Break(f"backward runs {node.name()}, which is written in Python")
+        if leaf is not None:
+            if _has_hooks(node):
+                raise Break("backward runs a hook on a parameter's gradient accumulator")
+            leaves.append(leaf)
+    for leaf in leaves:
+        if any(getattr(leaf, hooks) for hooks in torch_private.TENSOR_HOOKS):
+            raise Break("backward runs a hook on a tensor")
+    rec.unhooked.update((id(leaf), rec.outside[id(leaf)]) for leaf in leaves if id(leaf) in rec.outside)
+    return leaves
+
+
+def _nodes(roots: list[Any]) -> Iterator[Any]:
+    seen: set[Any] = {None}
+    while roots:
+        node = roots.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            roots += [following for following, _ in node.next_functions]
+
+
+def _has_hooks(node: Any) -> bool:
+    """A node's Python hooks can't be listed, but the handle of a new one leads to the rest."""
+    for register in (node.register_hook, node.register_prehook):
+        with register(print) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
+
+
+_APPLY = vars(torch.autograd.Function)["apply"]
+
+
+@rule(getattr(_APPLY, "__func__", _APPLY))
+def _custom_function(rec: TensorRecording, _: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    raise Break(f"{cls.__name__} is a custom autograd Function")
+
+
+@rule(torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook)
+def _register_hook(rec: TensorRecording, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    raise Break("it puts a hook on a tensor")

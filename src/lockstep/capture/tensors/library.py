@@ -1,0 +1,79 @@
+"""The rest of torch: questions about the machine, grouping, wrappers, and the packages that run natively."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import torch
+
+from lockstep import torch_private
+from lockstep.capture.contents import attribute, base_of, items_of, lookup
+from lockstep.capture.interpreter import primitives
+from lockstep.capture.pure import derive, pinned, query
+from lockstep.capture.registry import FINDERS, Break, Rule, name_of, rule
+from lockstep.capture.tensors.recording import TensorRecording
+
+_OPAQUE_PUBLIC = ("torch.utils.checkpoint", "torch.utils.data", "torch.serialization", "torch.random")
+_OPAQUE = (*torch_private.OPAQUE_MODULES, *_OPAQUE_PUBLIC)
+
+# The machine stays the same while the process runs, and thread hooks are guarded for every segment.
+rule(torch.cuda.is_available, torch.cuda.device_count, torch.cuda.is_bf16_supported, torch.xpu.is_available)(derive)
+rule(torch.accelerator.is_available, torch.accelerator.current_accelerator, torch.amp.is_autocast_available)(derive)
+rule(torch_private.log_api_usage, *torch_private.IMPLIED_BY_THREAD_HOOKS)(derive)
+rule(torch.get_num_threads, torch.get_default_device, torch.is_warn_always_enabled)(query)
+
+
+@rule(*torch_private.LAZY_ATTRIBUTES)
+def _lazy_attribute(rec: TensorRecording, _: Any, namespace: Any, name: str) -> Any:
+    """Operators are looked up once and kept as attributes, so the recording may as well see them there already."""
+    value = rec.native(getattr, namespace, rec.pin(name))
+    return rec.read("getattr({0}, {1})", (rec.operand(namespace), name), value, "{0}.{1!s}")
+
+
+@rule(*torch_private.HAS_TORCH_FUNCTION)
+def _has_torch_function(rec: TensorRecording, test: Any, *args: Any) -> bool:
+    takes_sequence = test is torch_private.HAS_TORCH_FUNCTION[0] and args and base_of(args[0])
+    values = items_of(rec, args[0]) if takes_sequence else args
+    for value in values:
+        if type(value) is not torch.Tensor:
+            lookup(rec, type(value), "__torch_function__")
+    return rec.native(test, *args)
+
+
+@rule(torch.overrides.handle_torch_function)
+def _handle_torch_function(rec: TensorRecording, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    raise Break("it uses an object with __torch_function__, such as a subclass of Tensor")
+
+
+@rule(torch_private.group_by_device_and_dtype)
+def _group(rec: TensorRecording, group: Any, lists: Any, with_indices: bool = False) -> Any:
+    lists = [items_of(rec, each) for each in items_of(rec, lists)]
+    for each in lists:
+        for tensor in each:
+            if tensor is not None:
+                rec.variable(tensor)
+    return rec.native(group, lists, pinned(rec, with_indices))
+
+
+def _call_wrapped(rec: TensorRecording, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = torch_private.unwrap_compiler_marker(wrapper)
+    cell = attribute(rec, wrapper, "__closure__")[wrapper.__code__.co_freevars.index(name)]
+    return rec.call(rec.call(primitives.load_cell, (cell, name, False)), args, kwargs)
+
+
+def _refuse(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    raise Break(f"{name_of(function)} is not supported")
+
+
+def _library_rule(function: Any) -> Rule | None:
+    if type(function) is types.BuiltinFunctionType:
+        return query if torch_private.reads_a_setting(function) else None
+    if type(function) is not types.FunctionType:
+        return None
+    if torch_private.unwrap_compiler_marker(function):
+        return _call_wrapped
+    return _refuse if str(function.__globals__.get("__name__")).startswith(_OPAQUE) else None
+
+
+FINDERS.append(_library_rule)

@@ -1,0 +1,149 @@
+"""Grad mode, inference mode, autocast and profiler ranges.
+
+They change for real during a recording, and each trace node is stamped with them. A replay makes only the change
+that outlives its segment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from lockstep import torch_private
+from lockstep.capture.pure import pinned
+from lockstep.capture.recording import Effect
+from lockstep.capture.registry import Break, rule
+from lockstep.capture.tensors.recording import TensorRecording
+from lockstep.trace.replay import AUTOCAST_DEVICES
+
+
+def _nesting() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _set_nesting(depth: int) -> None:
+    while (now := _nesting()) != depth:
+        torch.autocast_increment_nesting() if now < depth else torch.autocast_decrement_nesting()
+
+
+_GETTERS: dict[Any, Any] = {
+    torch_private.set_grad_enabled: torch.is_grad_enabled,
+    torch.set_autocast_enabled: torch.is_autocast_enabled,
+    torch.set_autocast_dtype: torch.get_autocast_dtype,
+    torch.set_autocast_cache_enabled: torch.is_autocast_cache_enabled,
+    _set_nesting: _nesting,
+}
+
+
+def _device_arguments(getter: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return ("cuda",) if getter is torch.is_autocast_enabled and not args else args
+
+
+@rule(
+    *_GETTERS.values(), torch.is_inference_mode_enabled, torch.get_default_dtype, torch_private.deterministic_algorithms
+)
+def _get(rec: TensorRecording, getter: Any, *args: Any) -> Any:
+    return rec.setting(getter, *_device_arguments(getter, pinned(rec, args)))
+
+
+@rule(torch.is_autocast_cpu_enabled)
+def _is_casting_on_cpu(rec: TensorRecording, _: Any) -> Any:
+    return rec.setting(torch.is_autocast_enabled, "cpu")
+
+
+@rule(torch.get_autocast_cpu_dtype, torch.get_autocast_gpu_dtype)
+def _cast_dtype(rec: TensorRecording, getter: Any) -> Any:
+    return rec.setting(torch.get_autocast_dtype, "cpu" if getter is torch.get_autocast_cpu_dtype else "cuda")
+
+
+@rule(*_GETTERS)
+def _set(rec: TensorRecording, setter: Any, *args: Any) -> None:
+    getter, args = _GETTERS[setter], pinned(rec, args)
+    which = _device_arguments(getter, args[:-1])
+    if which and which[0] not in AUTOCAST_DEVICES:
+        raise Break(f"autocast on {which[0]} is not supported")
+    rec.setting(getter, *which)
+    rec.native(setter, *args)
+    rec.setters[getter, *which] = setter
+    rec.current_mode = None
+
+
+@rule(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
+def _nest(rec: TensorRecording, function: Any) -> int:
+    rec.setting(_nesting)
+    rec.setters[(_nesting,)] = _set_nesting
+    return function()
+
+
+@rule(torch.clear_autocast_cache)
+def _clear_cache(rec: TensorRecording, clear: Any) -> None:
+    if rec.nodes:
+        rec.add_call(clear, (), {}, None)
+    if (clear, "deferred") not in rec.memo:  # eager code from before the segment may have filled the real cache
+        rec.memo[clear, "deferred"] = rec.defer(clear)
+    clear()
+
+
+def _promise(rec: TensorRecording, function: Any, *args: Any) -> Any:
+    """Make a native handle that a replay only makes if it outlives the segment."""
+    handle = rec.native(function, *args)
+    rec.defer(function, *args).result = handle
+    return handle
+
+
+def _effect_of(rec: TensorRecording, handle: Any) -> Effect | None:
+    return next((effect for effect in reversed(rec.effects) if effect.result is handle), None)
+
+
+@rule(torch_private.InferenceMode)
+def _inference_mode(rec: TensorRecording, kind: Any, enabled: Any) -> Any:
+    return _promise(rec, kind, pinned(rec, enabled))
+
+
+@rule(torch_private.InferenceMode.__enter__)
+def _enter_inference(rec: TensorRecording, enter: Any, guard: Any) -> None:
+    if _effect_of(rec, guard) is None:
+        raise Break("it enters an inference mode made before a break")
+    rec.mode()
+    rec.log_settings()
+    enter(guard)
+    rec.memo[id(guard), "entered"] = rec.defer(enter, guard), rec.settings[(torch.is_grad_enabled,)]
+    rec.settings[(torch.is_grad_enabled,)] = torch.is_grad_enabled()
+    rec.current_mode = None
+
+
+@rule(torch_private.InferenceMode.__exit__)
+def _exit_inference(rec: TensorRecording, leave: Any, guard: Any, *error: Any) -> None:
+    if (id(guard), "entered") not in rec.memo:
+        raise Break("it leaves an inference mode that was entered before a break")
+    entered, rec.settings[(torch.is_grad_enabled,)] = rec.memo.pop((id(guard), "entered"))
+    rec.effects = [effect for effect in rec.effects if effect is not entered and effect.result is not guard]
+    rec.spent.append(guard)
+    leave(guard, *error)
+    rec.current_mode = None
+
+
+@rule(torch_private.enter_range, torch_private.enter_range.default)
+def _enter_range(rec: TensorRecording, enter: Any, name: str, args: str | None = None) -> Any:
+    return _promise(rec, enter, *pinned(rec, (name, args)))
+
+
+@rule(*torch_private.exit_range)
+def _exit_range(rec: TensorRecording, leave: Any, handle: Any) -> None:
+    rec.native(leave, handle)
+    if opening := _effect_of(rec, handle):
+        rec.effects.remove(opening)
+        rec.ranges.insert(0, (opening.args[0], opening.args[1]))
+        rec.spent.append(handle)
+    else:
+        rec.defer(leave, handle)
+
+
+@rule(torch_private.DisableSubclasses)
+def _disable_subclasses(rec: TensorRecording, _: Any) -> Any:
+    if rec.frames and rec.frames[-1].code.module == "torch.autograd.profiler":
+        return contextlib.nullcontext()  # no tensor is involved
+    raise Break("it switches off the overrides of tensor subclasses")

@@ -1,0 +1,243 @@
+"""Turns calls of torch's native functions and methods into nodes of the trace."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import torch
+
+from lockstep import torch_private
+from lockstep.capture.contents import IDENTITY_HASHES, base_of, items_of
+from lockstep.capture.interpreter.frames import without_own_frames
+from lockstep.capture.interpreter.machine import Raised
+from lockstep.capture.interpreter.primitives import MISSING
+from lockstep.capture.pure import derive, pinned
+from lockstep.capture.registry import FINDERS, Break, Rule, rule
+from lockstep.capture.rules.attributes import FIELD_RULES
+from lockstep.capture.rules.operators import ARRAYS, PURE_TYPES
+from lockstep.capture.tensors.graph import is_ordinary
+from lockstep.capture.tensors.recording import NUMBERS, TENSORS, TensorRecording
+from lockstep.capture.values import BY_IDENTITY, BY_VALUE, SCALARS, is_constant
+from lockstep.trace import tensor_state
+from lockstep.trace.numbers import takes_runtime_numbers
+
+BY_IDENTITY.update((torch.dtype, torch.layout, torch.memory_format, torch.qscheme))
+BY_IDENTITY.update((torch_private.Operator, torch_private.OperatorPacket))
+BY_VALUE.update((torch.Size, torch.device, torch.finfo, torch.iinfo))
+PURE_TYPES.update((torch.Size, torch.device, torch.finfo, torch.iinfo, torch.dtype, torch.layout, torch.memory_format))
+ARRAYS.update(TENSORS)
+IDENTITY_HASHES.append(torch.Tensor.__hash__)
+rule(torch.Size, torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast)(derive)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# The guards on the inputs decide the answer. Every size that Python sees is read through these two tables.
+_METADATA = _names(
+    "size stride dim ndimension numel nelement element_size is_contiguous is_floating_point is_complex is_signed "
+    "is_conj is_neg get_device result_type is_same_size has_names __len__ dense_dim sparse_dim"
+)
+_METADATA_FIELDS = _names(
+    "shape ndim dtype device layout requires_grad is_leaf itemsize nbytes names is_cpu is_cuda is_meta is_sparse "
+    "is_sparse_csr is_nested is_quantized is_mkldnn is_mps is_xpu is_xla is_mtia is_ipu is_maia is_vulkan"
+)
+_TENSOR_FIELDS = _names("data T mT H mH real imag")
+
+_DATA_DEPENDENT = _names(
+    "nonzero argwhere masked_select bincount _unique _unique2 unique_dim unique_consecutive _pack_padded_sequence "
+    "_pad_packed_sequence combinations"
+)
+_REFUSED = {
+    **dict.fromkeys(_DATA_DEPENDENT, "gives a result whose shape depends on the data"),
+    **dict.fromkeys(
+        _names(
+            "data_ptr const_data_ptr untyped_storage storage_offset is_set_to numpy set_ resize_ resize_as_ is_shared "
+            "is_pinned pin_memory record_stream _is_view is_inference from_file frombuffer"
+        ),
+        "depends on where a tensor's memory is",
+    ),
+    **dict.fromkeys(_names("apply_ map_ map2_"), "calls Python for each element"),
+    **dict.fromkeys(_names("retain_grad as_subclass _make_subclass __new__ __init__"), "is not supported"),
+    **dict.fromkeys(
+        _names("to_sparse to_sparse_csr to_mkldnn sparse_coo_tensor"), "makes a tensor that is not strided"
+    ),
+}
+_CHANGE_METADATA = _names("t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_ detach_ requires_grad_")
+_TAKE_SIZES = _names(
+    "view reshape expand repeat tile narrow select split split_with_sizes chunk unflatten topk roll pad "
+    "new_zeros new_ones new_empty new_full"
+)
+_FACTORIES = _names("zeros ones empty full arange eye rand randn randint randperm linspace")
+_TAKE_SCALARS = _names("add add_ sub sub_ addcmul addcmul_ addcdiv addcdiv_ _foreach_add _foreach_add_")
+_CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution lstm")
+
+
+def template(rec: TensorRecording, value: Any, runtime_numbers: bool = False) -> Any:
+    """An argument as the trace holds it."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        return rec.variable(value)
+    if kind in SCALARS:
+        if kind is not str and kind not in NUMBERS:  # a NumPy scalar
+            return template(rec, derive(rec, kind.item, value), runtime_numbers)
+        if runtime_numbers and (number := rec.number(value)) is not None:
+            return number
+        return rec.pin(value) + 0 if kind is int else rec.pin(value)
+    if is_constant(value):
+        return value
+    if base_of(value) in (list, tuple):
+        return base_of(value)([template(rec, item, runtime_numbers) for item in items_of(rec, value)])
+    if kind is torch.Generator:
+        raise Break("it draws from a torch.Generator of its own")
+    return pinned(rec, value)
+
+
+def record(rec: TensorRecording, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call for real and add it to the trace."""
+    name = target.__name__
+    if rec.lessons and (rec.where(), name) in rec.lessons:
+        raise Break(f"{name}() raises an exception here, or gives something other than ordinary tensors")
+    runtime_numbers = takes_runtime_numbers(target)
+    traced_args = tuple([template(rec, arg, runtime_numbers) for arg in args])
+    traced_kwargs = {key: template(rec, arg, runtime_numbers) for key, arg in kwargs.items()}
+    rec.mode()
+    try:
+        result = target(*args, **kwargs)
+    except Exception as error:
+        rec.spoil(f"{name}() raised {type(error).__name__}", (rec.where(), name))
+        raise Raised(without_own_frames(error)) from None
+    if result is not NotImplemented:
+        try:
+            rec.add_call(target, traced_args, traced_kwargs, _result_template(rec, result))
+        except Break as refusal:
+            rec.spoil(f"{name}() {refusal.reason}", (rec.where(), name))
+    return result
+
+
+def _result_template(rec: TensorRecording, result: Any) -> Any:
+    if result is None:
+        return None
+    if type(result) in TENSORS and (rec.knows(result) or (is_ordinary(result) and id(result) not in rec.outside)):
+        return rec.result_variable(result)
+    if isinstance(result, tuple | list):
+        return tuple([_result_template(rec, part) for part in result])
+    raise Break(f"gives a {type(result).__name__} that can't be traced")
+
+
+def _metadata(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for arg in (*args, *kwargs.values()):
+        template(rec, arg)
+    if function.__name__ == "result_type":
+        rec.mode()
+    return rec.native(function, *args, **kwargs)
+
+
+def _operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = function.__name__.partition(".")[0]
+    if name in _METADATA or (name == "type" and len(args) == 1 and not kwargs):
+        return _metadata(rec, function, *args, **kwargs)
+    if reason := _REFUSED.get(name) or _refusal(rec, name, args, kwargs):
+        raise Break(f"{name}() {reason}")
+    if name in _CHANGE_METADATA and args and id(args[0]) in rec.outside:
+        rec.variable(args[0])
+        if name == "requires_grad_" and args[0].requires_grad is (*args, *kwargs.values(), True)[1]:
+            return args[0]
+        raise Break(f"{name}() changes more than the values of a tensor from outside")
+    # C++ would take these tensors' values unseen.
+    if name in ("__getitem__", "__setitem__"):
+        args = (args[0], _as_numbers(rec, args[1]), *args[2:])
+    elif name in _FACTORIES or name in _TAKE_SIZES:
+        kept = name in _TAKE_SIZES
+        args = (*args[:kept], *_as_numbers(rec, args[kept:]))
+    elif name in _TAKE_SCALARS:
+        kwargs |= {key: rec.item(kwargs[key]) for key in ("alpha", "value") if type(kwargs.get(key)) in TENSORS}
+    elif name == "scaled_dot_product_attention" or name in _CONVOLUTIONS:
+        for getter in torch_private.CONVOLUTION_SETTINGS if name in _CONVOLUTIONS else torch_private.ATTENTION_SETTINGS:
+            rec.setting(getter)
+    return record(rec, function, *args, **kwargs)
+
+
+def _refusal(rec: TensorRecording, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    if name == "__getitem__" or (name == "__setitem__" and type(args[-1]) in TENSORS and args[-1].ndim):
+        index = args[1] if type(args[1]) is tuple else args[1:2]
+        depends = any(type(part) in TENSORS and part.dtype in (torch.bool, torch.uint8) for part in index)
+    elif name == "repeat_interleave":
+        repeats = kwargs.get("repeats", args[min(1, len(args) - 1)] if args else None)
+        depends = type(repeats) in TENSORS and kwargs.get("output_size") is None
+    elif name == "one_hot":
+        depends = rec.pin((*args, kwargs.get("num_classes", -1))[1]) == -1
+    else:
+        depends = name == "where" and len(args) + len(kwargs) == 1
+    if depends:
+        return _REFUSED["nonzero"]
+    out: Any = kwargs.get("out")
+    if type(out) in TENSORS and id(out) in rec.outside and not out.numel():
+        return "may resize a tensor from outside"
+    return None
+
+
+def _as_numbers(rec: TensorRecording, value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple([_as_numbers(rec, part) for part in value])
+    if type(value) is list:
+        return [_as_numbers(rec, part) for part in items_of(rec, value)]
+    if type(value) is slice:
+        return slice(*(_as_numbers(rec, rec.call(getattr, (value, part))) for part in ("start", "stop", "step")))
+    if type(value) in TENSORS and not value.ndim and value.dtype not in (torch.bool, torch.uint8):
+        return rec.item(value)
+    return value
+
+
+_FUNCTIONS = {
+    id(function): function
+    for holder in torch_private.FUNCTION_HOLDERS
+    for name in dir(holder)
+    if type(function := getattr(holder, name)) is types.BuiltinFunctionType and not name.startswith("__")
+}
+
+
+def _operation_rule(function: Any) -> Rule | None:
+    if id(function) in _FUNCTIONS:
+        return _operation
+    if type(function) in (torch_private.Operator, torch_private.OperatorPacket):
+        return None if "c10d" in str(function) else _operation
+    is_method = type(function) in (types.MethodDescriptorType, types.WrapperDescriptorType)
+    return _operation if is_method and function.__objclass__ is torch_private.TensorBase else None
+
+
+FINDERS.append(_operation_rule)
+
+
+def _get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> Any:
+    name, var = descriptor.__name__, rec.variable(tensor)
+    if name in _METADATA_FIELDS or (name == "grad_fn" and tensor.is_leaf):
+        return descriptor.__get__(tensor)
+    if name in _TENSOR_FIELDS:
+        return record(rec, tensor_state.get_attribute, tensor, name)
+    if name != "grad" or not tensor.is_leaf:
+        raise Break(f"it reads a tensor's {name}")
+    rec.entry_grad(tensor)
+    grad = tensor.grad
+    if grad is not None and not rec.knows(grad):
+        if not is_ordinary(grad):
+            raise Break("it reads a sparse gradient")
+        rec.add_call(tensor_state.get_attribute, (var, name), {}, rec.result_variable(grad))
+    return grad
+
+
+def _set_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor, value: Any) -> None:
+    name = descriptor.__name__
+    if name == "requires_grad" and type(value) is bool and tensor.is_leaf:
+        _operation(rec, torch.Tensor.requires_grad_, tensor, value)
+    elif name == "grad":
+        rec.entry_grad(tensor)
+        if tensor.grad is not value:
+            record(rec, tensor_state.set_grad, tensor, None if value is MISSING else value)
+    else:
+        raise Break(f"it sets a tensor's {name}")
+
+
+FIELD_RULES[torch_private.TensorBase] = _get_field, _set_field

@@ -1,0 +1,101 @@
+"""Sorts values into the kinds that a recording treats differently.
+
+- A *scalar* (a number or a string) that may differ between calls is copied, so that its `id` names one `Symbol`.
+- A *constant* is guarded when it is read, by identity or by value, and has no state to track.
+- Any other object is *outside*, with a variable in the guard code, or *fresh*: made by the recorded code itself.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import struct
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lockstep.capture.interpreter import iterators, machine, prelude
+from lockstep.capture.interpreter.decode import Code
+from lockstep.capture.interpreter.primitives import Sentinel
+from lockstep.capture.registry import RULES
+from lockstep.capture.script import Ref
+
+
+@dataclass(slots=True, eq=False)
+class Symbol:
+    """Where a scalar comes from. Exactly one of `ref`, `var` and `call` is set."""
+
+    value: Any
+    ref: Ref | None = None  # known before the program runs
+    var: Any = None  # computed by the program: a NumberVar
+    call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None = None  # computed after the program
+    inputs: tuple[Symbol, ...] = ()  # the symbols in `call`
+    pinned: bool = False
+
+
+_INT_PAYLOAD = int.__basicsize__ - object.__basicsize__ + int.__itemsize__
+_SMALL_INT_FLAG = 4 if sys.version_info >= (3, 14) else 0
+
+
+def _copy_int(value: int) -> int:
+    copy = (value + (1 << 80)) - (1 << 80)
+    if copy is not (value + (1 << 81)) - (1 << 81):
+        return copy
+    # CPython has one shared object for each small int and no way to ask for another, so overwrite a new large one.
+    copy = value + 1_000_000
+    payload = id(copy) + object.__basicsize__
+    ctypes.memmove(payload, id(value) + object.__basicsize__, _INT_PAYLOAD)
+    ctypes.c_size_t.from_address(payload).value &= ~_SMALL_INT_FLAG
+    return copy
+
+
+def _copy_float(value: float) -> float:
+    return struct.unpack("d", struct.pack("d", value))[0]
+
+
+SCALARS: dict[type, Callable[[Any], Any]] = {int: _copy_int, float: _copy_float, str: lambda s: "".join((s, ""))}
+"""How to make an equal value with an identity of its own. The empty string has no copy, and is a constant."""
+
+BY_VALUE: set[type] = {bytes, complex, range, re.Pattern, types.GenericAlias, types.UnionType}
+BY_IDENTITY: set[type] = {
+    *(bool, type(None), type(...), type(NotImplemented), Sentinel, Code, types.CodeType, re.Match),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType),
+}
+TRUSTED: set[int] = {id(vars(module)) for module in (prelude, iterators, machine)}
+"""The globals of Lockstep's own interpreted code."""
+
+
+def is_constant(value: Any) -> bool:
+    return type(value) in BY_VALUE or is_unique(value)
+
+
+def is_unique(value: Any) -> bool:
+    """Whether a value is a constant that is guarded by identity."""
+    kind = type(value)
+    if kind in BY_IDENTITY or id(value) in RULES or issubclass(kind, type):
+        return True
+    if kind is types.BuiltinFunctionType:
+        return not is_bound_builtin(value)
+    return kind is types.FunctionType and id(value.__globals__) in TRUSTED
+
+
+def is_bound_builtin(function: Any) -> bool:
+    owner = function.__self__
+    if owner is None or type(owner) is types.ModuleType or function.__name__ == "__new__":
+        return False
+    return not type(owner).__name__.startswith(("PyCapsule", "pybind11_"))
+
+
+def type_slot(cls: type, number: int) -> int | None:
+    """The address of the C function that fills one of a type's slots."""
+    return _get_slot(cls, number)
+
+
+def c_function(name: str) -> int | None:
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+
+
+_get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))

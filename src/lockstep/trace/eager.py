@@ -1,0 +1,127 @@
+"""The `eager` backend: replays a trace's torch calls as they were recorded, and undoes them if it can't finish."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from lockstep import torch_private
+from lockstep.errors import Rerun
+from lockstep.trace.ir import Call, Number, NumberVar, TensorVar, Trace
+from lockstep.trace.replay import Replay
+from lockstep.trace.text import format_trace
+
+_WRITE_WITHOUT_SAYING = ("batch_norm", "instance_norm", "rrelu", "fused_moving_avg")
+
+
+class EagerProgram:
+    kernels = 0
+    pinned: Sequence[NumberVar] = ()
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.library_calls = sum(isinstance(node, Call) for node in trace.nodes)
+        self._writers = {node for node in trace.nodes if isinstance(node, Call) and _may_write(node)}
+        self._last_uses = _last_uses(trace)
+
+    def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
+        run = _UndoableReplay(self, tensors, numbers)
+        try:
+            return run.run()
+        except BaseException as error:
+            run.undo()
+            if isinstance(error, Rerun) or not isinstance(error, Exception):
+                raise
+            raise Rerun(f"{type(error).__name__}: {error}") from None
+
+    def describe(self) -> str:
+        return format_trace(self.trace)
+
+
+def _may_write(node: Call) -> bool:
+    if isinstance(node.target, torch_private.Operator | torch_private.OperatorPacket):
+        return True
+    name = node.target.__name__
+    if name.startswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and name != "__invert__")
+    return name.endswith("_") or "out" in node.kwargs or any(part in name for part in _WRITE_WITHOUT_SAYING)
+
+
+def _variables(template: Any) -> Iterator[TensorVar]:
+    if isinstance(template, TensorVar):
+        yield template
+    elif isinstance(template, tuple | list):
+        for part in template:
+            yield from _variables(part)
+
+
+def _last_uses(trace: Trace) -> dict[Any, list[TensorVar]]:
+    """The intermediates to let go after each node, so that a replay needs no more memory than eager."""
+    last: dict[Any, Any] = {}
+    for node in trace.nodes:
+        used = (node.args, tuple(node.kwargs.values()), node.result) if isinstance(node, Call) else ()
+        last.update(dict.fromkeys(_variables((used, getattr(node, "tensor", None))), node))
+    kept, dying = {*trace.tensors, *trace.outputs}, {}  # type: ignore[var-annotated]
+    for var, node in last.items():
+        if var not in kept:
+            dying.setdefault(node, []).append(var)
+    return dying
+
+
+class _UndoableReplay(Replay):
+    def __init__(self, program: EagerProgram, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> None:
+        super().__init__(program.trace, tensors, numbers)
+        self.program = program
+        self.unsaved: dict[int, list[torch.Tensor]] = {}
+        for tensor in tensors:
+            self.unsaved.setdefault(torch_private.storage_id(tensor), []).append(tensor)
+        self.saved: list[tuple[torch.Tensor, torch.Tensor, int | None]] = []
+        self.grads = [(self.values[leaf], self.values[leaf].grad) for leaf in self.trace.grads]
+        devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+        generators = [torch.default_generator, *(torch.cuda.default_generators[each.index] for each in devices)]
+        self.random_states = [(generator, generator.get_state()) for generator in generators]
+
+    def step(self, node: Any) -> None:
+        super().step(node)
+        for var in self.program._last_uses.get(node, ()):
+            del self.values[var]
+
+    def call(self, node: Call) -> Any:
+        if node in self.program._writers:
+            for var in _variables((node.args, tuple(node.kwargs.values()))):
+                self._save(self.values[var])
+        elif node.target is torch.autograd.backward:
+            for _, grad in self.grads:
+                if grad is not None:
+                    self._save(grad)
+        return super().call(node)
+
+    def bind(self, template: Any, value: Any) -> None:
+        if isinstance(template, TensorVar) and template not in self.values and value.shape != template.type.shape:
+            raise Rerun("the shape of a result depends on the data")
+        super().bind(template, value)
+
+    def _save(self, written: torch.Tensor) -> None:
+        for tensor in self.unsaved.pop(torch_private.storage_id(written), ()):
+            version = None if tensor.is_inference() else torch_private.version_of(tensor)
+            self.saved.append((tensor, _span(tensor).clone(), version))
+
+    def undo(self) -> None:
+        for tensor, contents, version in self.saved:
+            with torch.inference_mode(version is None):
+                _span(tensor).copy_(contents)
+        counted = [(tensor, version) for tensor, _, version in self.saved if version is not None]
+        torch_private.set_versions([tensor for tensor, _ in counted], [version for _, version in counted])
+        for leaf, grad in self.grads:
+            leaf.grad = grad
+        for generator, state in self.random_states:
+            generator.set_state(state)
+        torch.clear_autocast_cache()  # its casts belong to an autograd graph that may have been freed
+
+
+def _span(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory from a tensor's first element to its last, which can be written even if the tensor is expanded."""
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((reach + 1 if tensor.numel() else 0,), (1,))

@@ -1,0 +1,63 @@
+"""Prints a trace as Python-like text."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from lockstep.trace.ir import Arithmetic, Call, Check, Item, Mode, Node, NumberVar, TensorVar, Trace
+
+
+def format_trace(trace: Trace) -> str:
+    lines = [f"input {_typed(var)}" for var in (*trace.tensors, *trace.numbers)]
+    lines += [f"given {_show(leaf)}.grad is {_show(grad)}" for leaf, grad in trace.grads.items()]
+    mode, where = Mode(grad=True), None
+    for node in trace.nodes:
+        if isinstance(node, Call) and node.mode != mode:
+            mode = node.mode
+            lines.append(f"mode {_format_mode(mode)}")
+        comment = "" if node.where == where else f"  # {os.path.basename(node.where.file)}:{node.where.line}"
+        where = node.where
+        lines.append(_format_node(node) + comment)
+    return "\n".join([*lines, f"return {', '.join(map(_show, trace.outputs))}".rstrip()])
+
+
+def _format_node(node: Node) -> str:
+    match node:
+        case Call():
+            args = [*map(_show, node.args), *(f"{name}={_show(value)}" for name, value in node.kwargs.items())]
+            call = f"{node.target.__name__}({', '.join(args)})"
+            return call if node.result is None else f"{_typed(node.result)} = {call}"
+        case Item():
+            return f"{_typed(node.result)} = {_show(node.tensor)}.item()"
+        case Arithmetic():
+            return f"{_typed(node.result)} = {node.op}({', '.join(map(_show, node.args))})"
+        case Check():
+            return f"check {_show(node.number)} == {node.number.example!r}"
+
+
+def _format_mode(mode: Mode) -> str:
+    parts = ["inference" if mode.inference else "grad" if mode.grad else "no_grad"]
+    return ", ".join(parts + [f"autocast({device}, {dtype})" for device, dtype in mode.autocast])
+
+
+def _typed(var: Any) -> str:
+    if isinstance(var, NumberVar):
+        return f"{_show(var)}: {type(var.example).__name__}"
+    if not isinstance(var, TensorVar):
+        return _show(var)
+    dtype = str(var.type.dtype).removeprefix("torch.")
+    return f"{_show(var)}: {dtype}{list(var.type.shape)}{' grad' if var.type.requires_grad else ''}"
+
+
+def _show(template: Any) -> str:
+    match template:
+        case TensorVar():
+            return f"t{template.id}"
+        case NumberVar():
+            return f"n{template.id}"
+        case list():
+            return f"[{', '.join(map(_show, template))}]"
+        case tuple():
+            return f"({', '.join(map(_show, template))}{',' if len(template) == 1 else ''})"
+    return repr(template)

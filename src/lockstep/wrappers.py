@@ -1,0 +1,148 @@
+"""The callables that `compile` and `disable` return, and what a recording does when it meets one."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import sys
+import types
+import weakref
+from typing import Any
+
+import torch
+
+from lockstep import torch_private
+from lockstep.capture.dispatch import Dispatcher
+from lockstep.capture.recording import Recording
+from lockstep.capture.registry import RULES, Break, name_of, type_rule
+from lockstep.capture.tensors import TensorRecording
+from lockstep.trace.ir import Backend
+
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+class Compiled:
+    __slots__ = ("__dict__", "__weakref__", "_dispatcher", "_function")
+
+    def __init__(self, function: Any, dispatcher: Dispatcher) -> None:
+        functools.update_wrapper(self, function, updated=())
+        if isinstance(function, types.FunctionType | types.MethodType):
+            self.__dict__ = function.__dict__ | self.__dict__
+        self._function = function
+        self._dispatcher = dispatcher
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._dispatcher.run(self._function, args, kwargs)
+
+    def __get__(self, obj: Any, cls: type | None = None) -> Any:
+        return types.MethodType(self, obj) if obj is not None and hasattr(self._function, "__get__") else self
+
+    def __getattr__(self, name: str) -> Any:
+        # A scheduler wraps `optimizer.step` through its `__func__`, and checks the marks that it left there.
+        if name in ("__self__", "__func__"):
+            return getattr(self._function, name)
+        raise AttributeError(f"a compiled function has no attribute {name!r}")
+
+    def __reduce__(self) -> Any:
+        """Pickled and copied by name if that is how it is found, and otherwise as the plain callable."""
+        home = vars(sys.modules.get(self.__module__, types))
+        return self.__qualname__ if home.get(getattr(self, "__qualname__", "")) is self else (_same, (self._function,))
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+class ModuleCall:
+    """Takes over a module's calls. With no dispatcher, it makes them natively."""
+
+    __slots__ = ("dispatcher", "module")
+
+    def __init__(self, module: torch.nn.Module, dispatcher: Dispatcher | None) -> None:
+        self.module = weakref.ref(module)  # so that dropping the module frees it at once
+        self.dispatcher = dispatcher
+
+    def target(self) -> Any:
+        return getattr(self.module(), torch_private.PLAIN_CALL)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.dispatcher is None:
+            return self.target()(*args, **kwargs)
+        return self.dispatcher.run(self.target(), args, kwargs)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # a copy of the module is not compiled
+
+
+def wrap(function: Any, backend: Backend, fullgraph: bool) -> Any:
+    dispatcher = Dispatcher(functools.partial(TensorRecording, backend), fullgraph)
+    _dispatchers.add(dispatcher)
+    if isinstance(function, torch.nn.Module):
+        setattr(function, torch_private.COMPILED_CALL, ModuleCall(function, dispatcher))
+        return function
+    return Compiled(function, dispatcher)
+
+
+def disable(function: Any) -> Any:
+    if isinstance(function, torch.nn.Module):
+        setattr(function, torch_private.COMPILED_CALL, ModuleCall(function, None))
+        return function
+    if type(function) is types.FunctionType:
+        forget_segments()  # they may have run through it
+    else:
+        inner = function
+        function = functools.update_wrapper(lambda *args, **kwargs: inner(*args, **kwargs), inner, updated=())
+    RULES[id(function)] = _disabled
+    weakref.finalize(function, RULES.pop, id(function), None)
+    return function
+
+
+def dispatcher_of(compiled: Any) -> Dispatcher:
+    while type(compiled) is types.MethodType:
+        compiled = compiled.__func__
+    if type(compiled) is Compiled:
+        return compiled._dispatcher
+    call = getattr(compiled, torch_private.COMPILED_CALL, None)
+    if type(call) is ModuleCall and call.dispatcher is not None:
+        return call.dispatcher
+    raise TypeError(f"this {type(compiled).__name__} did not come from lockstep.compile")
+
+
+def forget_segments() -> None:
+    for dispatcher in list(_dispatchers):
+        dispatcher.reset()
+
+
+def _disabled(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    raise Break(f"{name_of(function)} is marked with lockstep.disable")
+
+
+@type_rule(Compiled)
+def _inline(rec: Recording, compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
+    return rec.call(rec.read("{0}._function", (rec.operand(compiled),), compiled._function, "{0}"), args, kwargs)
+
+
+@type_rule(ModuleCall)
+def _inline_module(rec: Recording, call: ModuleCall, /, *args: Any, **kwargs: Any) -> Any:
+    rec.expect("{0}.dispatcher is None", (rec.operand(call),), call.dispatcher is None, "whether {0} is disabled")
+    if call.dispatcher is None:
+        raise Break(f"a {type(call.module()).__name__} is marked with lockstep.disable")
+    return rec.call(rec.read("{0}.target()", (rec.operand(call),), call.target(), "{0}"), args, kwargs)
+
+
+def _start_logging(setting: str) -> None:
+    """`setting` is a list of the loggers under `lockstep`, or any other word for all but the long printouts."""
+    if setting in ("", "0"):
+        return
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(name)s: %(message)s"))
+    known = ("recompiles", "breaks", "graphs")
+    chosen = [name for name in setting.split(",") if name in known] or (known if setting == "all" else known[:2])
+    for name in chosen:
+        logger = logging.getLogger(f"lockstep.{name}")
+        logger.setLevel(logging.DEBUG)
+        logger.addHandler(handler)
+
+
+_start_logging(os.environ.get("LOCKSTEP_LOG", ""))
