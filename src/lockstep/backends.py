@@ -12,16 +12,15 @@ def _eager(trace: Trace) -> Program:
 
 
 def _aten(trace: Trace) -> Program:
-    from lockstep.lower.lowering import lower
-    from lockstep.program.aten import AtenProgram
+    from lockstep.program import aten, pipeline
 
-    return AtenProgram(lower(trace))
+    return pipeline.compile_trace(trace, aten.AtenProgram)
 
 
 def _fuse(trace: Trace) -> Program:
-    from lockstep.program.pipeline import compile_for_cpu
+    from lockstep.program import pipeline
 
-    return compile_for_cpu(trace)
+    return pipeline.compile_trace(trace, pipeline.compile_for_cpu)
 
 
 _BY_NAME: dict[str, Backend] = {"eager": _eager, "aten": _aten, "fuse": _fuse}

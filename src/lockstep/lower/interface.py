@@ -30,9 +30,9 @@ class Interface:
     """`outputs` and `grads` hold positions in `results`, so that one object can be in several places."""
 
     results: tuple[Result, ...]
-    outputs: tuple[int, ...]
-    grads: tuple[tuple[int, int | None], ...]  # an input's position and its new `.grad`
-    bumped: tuple[int, ...]  # the inputs whose version counters eager advances
+    outputs: tuple[int | None, ...]
+    grads: tuple[tuple[int, int | None], ...] = ()  # an input's position and its new `.grad`
+    bumped: tuple[int, ...] = ()  # the inputs whose version counters eager advances
 
     def finish(self, bases: Sequence[torch.Tensor]) -> list[Any]:
         """Apply the effects that a graph can't express, and return the trace's outputs."""
@@ -41,13 +41,18 @@ class Interface:
         made = [_make(result, bases[result.base]) for result in self.results]
         for position, grad in self.grads:
             bases[position].grad = None if grad is None else made[grad]
-        return [made[position] for position in self.outputs]
+        return [None if position is None else made[position] for position in self.outputs]
 
 
 class Results:
     """Describes the stand-ins that escape, giving each storage one buffer so that results alias as eager's do."""
 
-    def __init__(self, stand_ins: StandIns, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, stand_ins: StandIns, inputs: Sequence[torch.Tensor], live: Sequence[object], unlisted: int = 0
+    ) -> None:
+        """`live` results come without their history. The graph has `unlisted` more inputs after those given."""
+        self._live = set(map(id, live))
+        self._first_output = len(inputs) + unlisted
         self.stand_ins = stand_ins
         self.inputs = {id(tensor): position for position, tensor in enumerate(inputs)}
         self.bases = {stand_ins.memory(tensor).value: position for position, tensor in enumerate(inputs)}
@@ -70,13 +75,15 @@ class Results:
         is_base = False
         if view.value not in self.bases:
             is_base = layout.covers(view)
-            self.bases[view.value] = len(self.inputs) + len(self.buffers)
+            self.bases[view.value] = self._first_output + len(self.buffers)
             self.buffers.append(view if is_base else view.value.flat())
         base = self.bases[view.value]
         if isinstance(escaping, View):
             return Result(base, number=True)
-        spent = escaping.grad_fn is not None
-        return Result(base, None if is_base else geometry, leaf=escaping.requires_grad and not spent, spent=spent)
+        spent = escaping.grad_fn is not None and id(escaping) not in self._live
+        return Result(
+            base, None if is_base else geometry, leaf=escaping.requires_grad and escaping.is_leaf, spent=spent
+        )
 
 
 def _make(result: Result, tensor: torch.Tensor) -> Any:
@@ -89,12 +96,12 @@ def _make(result: Result, tensor: torch.Tensor) -> Any:
         return tensor.detach().requires_grad_()
     if result.spent:
         with torch.enable_grad():
-            return _Spent.apply(_ANCHOR, [tensor])
+            return _Spent.apply(ANCHOR, [tensor])
     return tensor
 
 
 with torch.inference_mode(False):
-    _ANCHOR = torch.empty(0, requires_grad=True, device="cpu")
+    ANCHOR = torch.empty(0, requires_grad=True, device="cpu")  # an input for an autograd node that has no real one
 
 
 class _Spent(torch.autograd.Function):

@@ -1,164 +1,195 @@
-"""Runs a trace on stand-ins under the recorder. Autograd and autocast then arrive as plain ATen calls."""
+"""From a trace to its graph, and to the graphs of its backward where that happens later."""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph import layout
-from lockstep.graph.ir import NUMBER_DTYPES, Failure, Graph, Value, View
-from lockstep.lower.builder import GraphBuilder
+from lockstep.graph.ir import Graph, Value, View
+from lockstep.lower import history
+from lockstep.lower.history import Edge, EdgeName, Piece
 from lockstep.lower.interface import Interface, Results
-from lockstep.lower.numbers import Numbers, Symbol
-from lockstep.lower.recorder import Recorder
-from lockstep.lower.stand_ins import require_plain
-from lockstep.trace import ir as trace_ir
-from lockstep.trace.ir import Mode, NumberVar, TensorType, TensorVar, Trace
-from lockstep.trace.replay import Replay, in_mode
+from lockstep.lower.rehearsal import Rehearsal
+from lockstep.trace.ir import Call, Mode, Node, NumberVar, TensorType, Trace
+from lockstep.trace.replay import in_mode
 
 
 @dataclass(frozen=True, slots=True)
 class Lowered:
     graph: Graph
     interface: Interface
-    pinned: tuple[NumberVar, ...]
+    pinned: tuple[NumberVar, ...] = ()
+    pending: PendingBackward | None = None
 
 
 def lower(trace: Trace) -> Lowered:
+    with _fresh_modes():
+        rehearsal = Rehearsal(trace)
+        with rehearsal.recorder:
+            outputs = rehearsal.run()
+            live = [out for out in outputs if isinstance(out, torch.Tensor) and _is_live(out, rehearsal)]
+            if any(tensor.grad is not None and tensor.grad.requires_grad for tensor in rehearsal.inputs):
+                raise Unsupported("a `.grad` is left with a history", rehearsal.builder.where)
+        pending = PendingBackward(rehearsal, outputs, live) if live else None
+
+        results = Results(rehearsal.stand_ins, rehearsal.inputs, pending.attached if pending else ())
+        positions = tuple(map(results.position, pending.outputs if pending else outputs))
+        updates, grads, bumped = {}, [], []
+        for position, (var, tensor) in enumerate(zip(trace.tensors, rehearsal.inputs, strict=True)):
+            if TensorType.of(tensor) != var.type or tensor.storage_offset():
+                reason = "an input's shape, strides or requires_grad is changed in place"
+                raise Unsupported(reason, rehearsal.builder.where)
+            if (final := rehearsal.stand_ins.memory(tensor).value) is not rehearsal.initial[position]:
+                updates[rehearsal.initial[position]] = final
+            if torch_private.version_of(tensor):
+                bumped.append(position)
+            entry = trace.grads.get(var)
+            if tensor.grad is not (None if entry is None else rehearsal.values[entry]):
+                grads.append((position, None if tensor.grad is None else results.position(tensor.grad)))
+        graph = rehearsal.take_graph(rehearsal.initial, updates, results.buffers)
+        interface = Interface(tuple(results.made), positions, tuple(grads), tuple(bumped))
+        return Lowered(graph, interface, tuple(rehearsal.pinned), pending)
+
+
+@contextmanager
+def _fresh_modes() -> Iterator[None]:
     torch.clear_autocast_cache()
     try:
         with in_mode(Mode(grad=True)):
-            return _Lowering(trace).lower()
+            yield
     finally:
         torch.clear_autocast_cache()
 
 
-class _Lowering(Replay):
-    """A number's value here is the 0-dim view that holds it."""
+def _is_live(output: torch.Tensor, rehearsal: Rehearsal) -> bool:
+    """Whether a result has a history that can still be used. Going through one that backward has freed raises."""
+    if output.grad_fn is None or not any(map(_runs_backward, rehearsal.trace.nodes)):
+        return output.grad_fn is not None
+    nodes = history.reachable([history.edge_of(output)])
+    leaves = [node.variable for each in nodes for node, _ in each.next_functions if history.is_leaf(node)]
+    count = len(rehearsal.builder.nodes)
+    try:
+        if leaves:
+            torch.autograd.grad(output, leaves, torch.empty_like(output), retain_graph=True)
+    except RuntimeError as error:
+        if "a second time" not in str(error):
+            raise Unsupported(str(error).partition("\n")[0], rehearsal.builder.where) from error
+        return False
+    finally:
+        del rehearsal.builder.nodes[count:]
+    return True
 
-    def __init__(self, trace: Trace) -> None:
-        self.builder = GraphBuilder()
-        self.stand_ins = self.builder.stand_ins
-        self.numbers = Numbers(self.builder)
-        self.pinned: dict[NumberVar, None] = {}
-        self.inputs = [self._stand_in(var.type) for var in trace.tensors]
-        self.initial = [self.stand_ins.memory(tensor).value for tensor in self.inputs]
-        held = [View(Value(NUMBER_DTYPES[type(var.example)], 1), (), ()) for var in trace.numbers]
-        super().__init__(trace, self.inputs, held)
-        for var, grad in trace.grads.items():
-            self.values[var].grad = None if grad is None else self.values[grad]
 
-    def _stand_in(self, type: TensorType) -> torch.Tensor:
-        require_plain(type.dtype)
-        value = Value(type.dtype, layout.span(type.shape, type.strides), type.device)
-        return self.stand_ins.create(View(value, type.shape, type.strides)).requires_grad_(type.requires_grad)
+def _runs_backward(node: Node) -> bool:
+    name = getattr(node.target, "__name__", "") if isinstance(node, Call) else ""
+    return "backward" in name or name == "grad"
 
-    def lower(self) -> Lowered:
-        with Recorder(self.builder):
-            outputs = self.run()
-            for tensor in (*outputs, *(tensor.grad for tensor in self.inputs)):
-                if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
-                    self._require_spent(tensor)
-        results = Results(self.stand_ins, self.inputs)
-        positions = tuple(map(results.position, outputs))
-        updates, grads, bumped = {}, [], []
-        for position, (var, tensor) in enumerate(zip(self.trace.tensors, self.inputs, strict=True)):
-            if TensorType.of(tensor) != var.type or tensor.storage_offset():
-                raise Unsupported("an input's shape, strides or requires_grad is changed in place", self.builder.where)
-            if (final := self.stand_ins.memory(tensor).value) is not self.initial[position]:
-                updates[self.initial[position]] = final
-            if torch_private.version_of(tensor):
-                bumped.append(position)
-            entry = self.trace.grads.get(var)
-            if tensor.grad is not (None if entry is None else self.values[entry]):
-                grads.append((position, None if tensor.grad is None else results.position(tensor.grad)))
-        numbers = tuple(self.values[var].value for var in self.trace.numbers)
-        builder = self.builder
-        graph = Graph(
-            tuple(self.initial), numbers, builder.constants, tuple(builder.nodes), updates, tuple(results.buffers)
+
+class PendingBackward:
+    """The stand-ins' autograd graph, kept so that its backward can be lowered for whichever gradients arrive.
+
+    `outputs` are the trace's, followed by the bases of those that are views of one another or of an input. Such a
+    view is remade from its base with autograd watching, so that writing to one still changes the history of all.
+    """
+
+    def __init__(self, rehearsal: Rehearsal, outputs: list[torch.Tensor | View], live: list[torch.Tensor]) -> None:
+        self._rehearsal = rehearsal
+        self.outputs = list(outputs)
+        self.views: dict[int, tuple[int, tuple[int, ...], tuple[int, ...], int]] = {}  # base: among inputs and outputs
+        differentiable = {id(tensor): tensor for tensor in live}
+        escaping = [*rehearsal.inputs, *(out for out in outputs if isinstance(out, torch.Tensor))]
+        sharers = Counter(map(torch_private.storage_id, escaping))
+        for position, view in enumerate(outputs):
+            base = (
+                torch_private.base_of(view) if isinstance(view, torch.Tensor) and id(view) in differentiable else None
+            )
+            if base is not None and sharers[torch_private.storage_id(base)] > 1:
+                self._remake(position, base, differentiable)
+        self.results = {
+            history.edge_of(out): n
+            for n, out in enumerate(self.outputs)
+            if isinstance(out, torch.Tensor) and id(out) in differentiable
+        }
+        self.leaves = {history.edge_of(tensor): n for n, tensor in enumerate(rehearsal.inputs) if tensor.requires_grad}
+        self.pieces = [
+            self._without_lost_leaves(piece)
+            for piece in history.cut(list(self.results), rehearsal.next_sequence_numbers)
+        ]
+        used = {edge for piece in self.pieces for edge in (*piece.inputs, *piece.outputs)}
+        self.names: dict[Edge, EdgeName] = {
+            edge: name for name, edge in reversed(rehearsal.edges.items()) if edge in used
+        }
+        hidden = {history.edge_of(view) for n in self.views if isinstance(view := outputs[n], torch.Tensor)}
+        if any(edge in hidden for node in history.reachable(list(self.results)) for edge in node.next_functions):
+            raise Unsupported("two results share memory, and a third is computed from one", rehearsal.builder.where)
+
+    def _remake(self, position: int, base: torch.Tensor, differentiable: dict[int, torch.Tensor]) -> None:
+        view = differentiable.pop(id(self.outputs[position]))
+        known = [id(each) for each in (*self._rehearsal.inputs, *self.outputs)]
+        if id(base) not in known:
+            self.outputs.append(base)
+            differentiable[id(base)] = base
+        where = [*known, id(base)].index(id(base))
+        self.views[position] = (
+            where,
+            tuple(view.shape),
+            view.stride(),
+            int(view.storage_offset() - base.storage_offset()),
         )
-        return Lowered(
-            graph, Interface(tuple(results.made), positions, tuple(grads), tuple(bumped)), tuple(self.pinned)
-        )
 
-    def _require_spent(self, output: torch.Tensor) -> None:
-        """Autograd itself tells whether backward has freed an output's history: going through it again raises."""
-        leaves = [tensor for tensor in self.inputs if tensor.requires_grad]
-        count = len(self.builder.nodes)
-        try:
-            if leaves:
-                torch.autograd.grad(output, leaves, torch.empty_like(output), retain_graph=True, allow_unused=True)
-        except RuntimeError as error:
-            if "a second time" in str(error):
-                return
-        finally:
-            del self.builder.nodes[count:]
-        raise Unsupported("a result still needs backward(), and the step doesn't call it", self.builder.where)
+    def _without_lost_leaves(self, piece: Piece) -> Piece:
+        """Nothing can see the gradient of a leaf that the trace made and didn't return."""
+        made = [
+            node.variable
+            for node, number in piece.inputs
+            if history.is_leaf(node) and (node, number) not in self.leaves
+        ]
+        if any(leaf is out for leaf in made for out in self.outputs):
+            raise Unsupported(
+                "a result is computed from a new leaf that is also returned", self._rehearsal.builder.where
+            )
+        inputs = tuple(edge for edge in piece.inputs if edge in self.leaves or not history.is_leaf(edge[0]))
+        return Piece(inputs, piece.outputs)
 
-    def step(self, node: trace_ir.Node) -> None:
-        self.builder.where = node.where
-        try:
-            super().step(node)
-        except Unsupported as error:
-            raise Unsupported(error.reason, node.where) from error
+    def tangent_type(self, edge: Edge) -> TensorType:
+        """How the gradient for a piece's output is expected to arrive."""
+        shape, dtype, device = torch_private.gradient_metadata(*edge)
+        result = self.outputs[self.results[edge]] if edge in self.results else None
+        order = layout.memory_order(result.stride()) if isinstance(result, torch.Tensor) else None
+        return TensorType(shape, layout.dense_strides(shape, order), dtype, device, False)
 
-    def call(self, node: trace_ir.Call) -> Any:
-        self._refuse_absolute_offsets(node)
-        try:
-            return super().call(node)
-        except RuntimeError as error:
-            raise Unsupported(str(error).partition("\n")[0]) from error
+    @property
+    def attached(self) -> list[torch.Tensor | View]:
+        """The outputs that are given a history when the forward has run."""
+        return [self.outputs[position] for position in (*self.results.values(), *self.views)]
 
-    def _refuse_absolute_offsets(self, node: trace_ir.Call) -> None:
-        """A stand-in starts at offset 0 of its storage, and the real input may not."""
-        if getattr(node.target, "__name__", "").startswith("as_strided") and isinstance(node.args[0], TensorVar):
-            explicit = node.kwargs.get("storage_offset") is not None or len(node.args) > 3
-            memory = self.stand_ins.memory(self.values[node.args[0]])
-            if explicit and any(self.stand_ins.memory(tensor) is memory for tensor in self.inputs):
-                raise Unsupported("as_strided gives an input an absolute storage offset")
+    @property
+    def pinned(self) -> tuple[NumberVar, ...]:
+        return tuple(self._rehearsal.pinned)
 
-    def resolve(self, template: Any) -> Any:
-        if type(template) is not NumberVar:
-            return super().resolve(template)
-        if template in self.pinned:
-            return template.example
-        return Symbol(self.values[template].value, template.example, lambda: self._pin(template)).as_argument()
+    def lower_backward(self, piece: Piece, tangents: Sequence[TensorType | None], saved: Sequence[Value]) -> Lowered:
+        """A graph from `saved` and the defined tangents to a gradient, or None, for each of the piece's inputs.
 
-    def _pin(self, var: NumberVar) -> None:
-        if var not in self.pinned and var not in self.trace.numbers:
-            failure = Failure(f"a number whose exact value {self.builder.where} needs has changed")
-            self.numbers.require_equal(self.values[var], var.example, failure)
-        self.pinned[var] = None
-
-    def bind(self, template: Any, value: Any) -> None:
-        if isinstance(template, TensorVar) and template not in self.values:
-            _check_against_recording(template.type, value)
-        super().bind(template, value)
-
-    def item(self, node: trace_ir.Item) -> View:
-        element = self.stand_ins.view(self.values[node.tensor])
-        return self.numbers.copy(element, NUMBER_DTYPES[type(node.result.example)])
-
-    def arithmetic(self, node: trace_ir.Arithmetic) -> View:
-        args = [self.values[arg] if isinstance(arg, NumberVar) else arg for arg in node.args]
-        return self.numbers.apply(node.op, args, type(node.result.example))
-
-    def check(self, node: trace_ir.Check) -> None:
-        failure = Failure(f"the branch at {node.where} went the other way", self.checks_passed)
-        self.numbers.require_equal(self.values[node.number], node.number.example, failure)
-
-
-def _check_against_recording(recorded: TensorType, tensor: torch.Tensor) -> None:
-    """Capture has already acted on the recorded type, so a stand-in that differs would make the graph wrong."""
-    lowered = TensorType.of(tensor)
-    if lowered == recorded:
-        return
-    if (lowered.shape, lowered.dtype) == (recorded.shape, recorded.dtype):
-        strides = zip(lowered.shape, lowered.strides, recorded.strides, strict=True)
-        if 0 in lowered.shape or all(size == 1 or ours == theirs for size, ours, theirs in strides):
-            return
-    raise Unsupported(f"lowering gives {lowered} where eager gave {recorded}")
+        It still reads the forward's values wherever eager's backward would, whether they are among `saved` or not.
+        """
+        rehearsal = self._rehearsal
+        with _fresh_modes():
+            stand_ins = [kind and rehearsal.stand_in(kind) for kind in tangents]
+            defined = [tensor for tensor in stand_ins if tensor is not None]
+            values = [rehearsal.stand_ins.memory(tensor).value for tensor in defined]
+            try:
+                with rehearsal.recorder:
+                    grads = history.backward_through(piece, stand_ins)
+            except RuntimeError as error:
+                raise Unsupported(str(error).partition("\n")[0], rehearsal.builder.where) from error
+            results = Results(rehearsal.stand_ins, defined, (), len(saved))
+            positions = tuple(None if grad is None else results.position(grad) for grad in grads)
+            graph = rehearsal.take_graph([*values, *saved], {}, results.buffers)
+        return Lowered(graph, Interface(tuple(results.made), positions))

@@ -1,4 +1,4 @@
-"""The `fuse` backend from end to end."""
+"""The stages from a trace to a program, in order."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ from lockstep.errors import Unsupported
 from lockstep.fuse.fusion import fuse
 from lockstep.graph.ir import CPU, Graph
 from lockstep.kernels.cpu import routines
-from lockstep.lower.lowering import lower
+from lockstep.lower.lowering import Lowered, lower
 from lockstep.passes.decompose import decompose
 from lockstep.passes.inline import inline
 from lockstep.passes.live_rows import skip_ignored_rows
 from lockstep.passes.prune import prune
 from lockstep.passes.scatters import scatter_in_place
+from lockstep.program.differentiable import Compiler, DifferentiableProgram
 from lockstep.program.native import NativeProgram
-from lockstep.trace.ir import Trace
+from lockstep.trace.ir import Program, Trace
 
 T = TypeVar("T")
 
@@ -27,8 +28,12 @@ _log = logging.getLogger("lockstep.compile")
 PASSES: tuple[Callable[[Graph], Graph], ...] = (prune, scatter_in_place, prune, inline, prune, fuse)
 
 
-def compile_for_cpu(trace: Trace) -> NativeProgram:
+def compile_trace(trace: Trace, compiler: Compiler) -> Program:
     lowered = _timed(lower, trace)
+    return compiler(lowered) if lowered.pending is None else DifferentiableProgram(trace, lowered, compiler)
+
+
+def compile_for_cpu(lowered: Lowered) -> NativeProgram:
     _require_cpu(lowered.graph)
     graph = _timed(skip_ignored_rows, lowered.graph)
     graph = _timed(decompose, graph, () if routines.bernoulli() else ("bernoulli_", "bernoulli"))

@@ -1,0 +1,111 @@
+"""Runs a trace on stand-ins under the recorder. Autograd and autocast then arrive as plain ATen calls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lockstep.errors import Unsupported
+from lockstep.graph import layout
+from lockstep.graph.ir import NUMBER_DTYPES, Failure, Graph, Value, View
+from lockstep.lower.builder import GraphBuilder
+from lockstep.lower.history import LoggingReplay
+from lockstep.lower.numbers import Numbers, Symbol
+from lockstep.lower.recorder import Recorder
+from lockstep.lower.stand_ins import require_plain
+from lockstep.trace import ir as trace_ir
+from lockstep.trace.ir import NumberVar, TensorType, TensorVar, Trace
+
+
+class Rehearsal(LoggingReplay):
+    """A number's value here is the 0-dim view that holds it."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.builder = GraphBuilder()
+        self.recorder = Recorder(self.builder)
+        self.stand_ins = self.builder.stand_ins
+        self.numbers = Numbers(self.builder)
+        self.pinned: dict[NumberVar, None] = {}
+        self.inputs = [self.stand_in(var.type) for var in trace.tensors]
+        self.initial = [self.stand_ins.memory(tensor).value for tensor in self.inputs]
+        held = [View(Value(NUMBER_DTYPES[type(var.example)], 1), (), ()) for var in trace.numbers]
+        super().__init__(trace, self.inputs, held)
+        for var, grad in trace.grads.items():
+            self.values[var].grad = None if grad is None else self.values[grad]
+
+    def stand_in(self, type: TensorType) -> torch.Tensor:
+        require_plain(type.dtype)
+        value = Value(type.dtype, layout.span(type.shape, type.strides), type.device)
+        return self.stand_ins.create(View(value, type.shape, type.strides)).requires_grad_(type.requires_grad)
+
+    def take_graph(self, tensors: Sequence[Value], updates: Mapping[Value, Value], outputs: Sequence[View]) -> Graph:
+        """The nodes recorded since the last graph was taken."""
+        nodes, self.builder.nodes = tuple(self.builder.nodes), []
+        numbers = tuple(self.values[var].value for var in self.trace.numbers)
+        return Graph(tuple(tensors), numbers, dict(self.builder.constants), nodes, updates, tuple(outputs))
+
+    def step(self, node: trace_ir.Node) -> None:
+        self.builder.where = node.where
+        try:
+            super().step(node)
+        except Unsupported as error:
+            raise Unsupported(error.reason, node.where) from error
+
+    def call(self, node: trace_ir.Call) -> Any:
+        self._refuse_absolute_offsets(node)
+        try:
+            return super().call(node)
+        except RuntimeError as error:
+            raise Unsupported(str(error).partition("\n")[0]) from error
+
+    def _refuse_absolute_offsets(self, node: trace_ir.Call) -> None:
+        """A stand-in starts at offset 0 of its storage, and the real input may not."""
+        if getattr(node.target, "__name__", "").startswith("as_strided") and isinstance(node.args[0], TensorVar):
+            explicit = node.kwargs.get("storage_offset") is not None or len(node.args) > 3
+            memory = self.stand_ins.memory(self.values[node.args[0]])
+            if explicit and any(self.stand_ins.memory(tensor) is memory for tensor in self.inputs):
+                raise Unsupported("as_strided gives an input an absolute storage offset")
+
+    def resolve(self, template: Any) -> Any:
+        if type(template) is not NumberVar:
+            return super().resolve(template)
+        if template in self.pinned:
+            return template.example
+        return Symbol(self.values[template].value, template.example, lambda: self._pin(template)).as_argument()
+
+    def _pin(self, var: NumberVar) -> None:
+        if var not in self.pinned and var not in self.trace.numbers:
+            failure = Failure(f"a number whose exact value {self.builder.where} needs has changed")
+            self.numbers.require_equal(self.values[var], var.example, failure)
+        self.pinned[var] = None
+
+    def bind(self, template: Any, value: Any) -> None:
+        if isinstance(template, TensorVar) and template not in self.values:
+            _check_against_recording(template.type, value)
+        super().bind(template, value)
+
+    def item(self, node: trace_ir.Item) -> View:
+        element = self.stand_ins.view(self.values[node.tensor])
+        return self.numbers.copy(element, NUMBER_DTYPES[type(node.result.example)])
+
+    def arithmetic(self, node: trace_ir.Arithmetic) -> View:
+        args = [self.values[arg] if isinstance(arg, NumberVar) else arg for arg in node.args]
+        return self.numbers.apply(node.op, args, type(node.result.example))
+
+    def check(self, node: trace_ir.Check) -> None:
+        failure = Failure(f"the branch at {node.where} went the other way", self.checks_passed)
+        self.numbers.require_equal(self.values[node.number], node.number.example, failure)
+
+
+def _check_against_recording(recorded: TensorType, tensor: torch.Tensor) -> None:
+    """Capture has already acted on the recorded type, so a stand-in that differs would make the graph wrong."""
+    lowered = TensorType.of(tensor)
+    if lowered == recorded:
+        return
+    if (lowered.shape, lowered.dtype) == (recorded.shape, recorded.dtype):
+        strides = zip(lowered.shape, lowered.strides, recorded.strides, strict=True)
+        if 0 in lowered.shape or all(size == 1 or ours == theirs for size, ours, theirs in strides):
+            return
+    raise Unsupported(f"lowering gives {lowered} where eager gave {recorded}")

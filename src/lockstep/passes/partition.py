@@ -1,0 +1,104 @@
+"""Chooses what a forward saves for a backward that runs later, and has the backward recompute the rest.
+
+The choice is a minimum cut, by bytes, between what can't be recomputed cheaply and what backward reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from itertools import count
+
+import torch
+
+from lockstep.errors import Unsupported
+from lockstep.graph import schema
+from lockstep.graph.ir import Graph, Node, Op, Value, View
+from lockstep.passes.rules import rule_for
+
+aten = torch.ops.aten
+
+_CHEAP_BUT_UNTAGGED = frozenset(
+    "_to_copy clone copy fill zero masked_fill where threshold hardtanh hardswish arange scalar_tensor "  # noqa: SIM905
+    "empty empty_like zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full".split()
+)
+
+
+def _is_cheap(node: Node) -> bool:
+    """Elementwise work, which fuses into the backward's own kernels."""
+    if not isinstance(node, Op) or rule_for(node.op) is None or schema.draws_random_numbers(node.op):
+        return False
+    return torch.Tag.pointwise in node.op.tags or schema.name_of(node.op).removesuffix("_") in _CHEAP_BUT_UNTAGGED
+
+
+def narrow_masks(forward: Graph) -> Graph:
+    """Draw each dropout mask as booleans, so that a cut can save a byte for each element and not a float."""
+    nodes: list[Node] = []
+    for node in forward.nodes:
+        if isinstance(node, Op) and node.op is aten.bernoulli_.float and node.updates[0].dtype is not torch.bool:
+            (noise,) = node.updates
+            blank, mask = (View(Value(torch.bool, noise.value.size, noise.value.device), *noise[1:]) for _ in range(2))
+            nodes.append(replace(node, args=(blank, *node.args[1:]), updates=(mask,)))
+            node = Op(aten._to_copy.default, (mask,), {"dtype": noise.dtype}, (noise,), (), node.where)
+        nodes.append(node)
+    return replace(forward, nodes=tuple(nodes))
+
+
+def forward_values(forward: Graph) -> set[Value]:
+    """Those that a backward must be given or must recompute. It has the numbers and the constants anyway."""
+    return {*forward.tensors, *(value for node in forward.nodes for value in node.defines)}
+
+
+def choose_saved(forward: Graph, needed: Sequence[Value], free: Collection[Value]) -> set[Value]:
+    """The values of least size from which `needed` can be recomputed. Those in `free` cost nothing to keep.
+
+    Among equal choices it takes the one that recomputes least.
+    """
+    import networkx
+
+    cheap = {value: node for node in forward.nodes if _is_cheap(node) for value in node.defines}
+    known = forward_values(forward)
+    # A value is the edge from 2n to 2n + 1. An edge with no capacity can't be cut.
+    source, sink, numbers = -1, -2, count(0, 2)
+    network, start_of = networkx.DiGraph(), dict[Value, int]()
+    network.add_nodes_from((source, sink))
+    pending = [(value, sink) for value in needed]
+    while pending:
+        value, reader = pending.pop()
+        if value not in start_of:
+            start = start_of[value] = next(numbers)
+            network.add_edge(start, start + 1, capacity=0 if value in free else value.nbytes)
+            if value in cheap:
+                pending += [(operand, start) for operand in cheap[value].reads if operand in known]
+            else:
+                network.add_edge(source, start)
+        network.add_edge(start_of[value] + 1, reader)
+    _, (before, _) = networkx.minimum_cut(network, source, sink, flow_func=networkx.flow.boykov_kolmogorov)
+    return {value for value, start in start_of.items() if start in before and start + 1 not in before}
+
+
+def recompute(forward: Graph, backward: Graph, given: Collection[Value]) -> tuple[Graph, list[Value]]:
+    """Put each forward node that the backward needs just before its first use. Also returns the `given` values used."""
+    producers = {value: (place, node) for place, node in enumerate(forward.nodes) for value in node.defines}
+    known, used = forward_values(forward), dict[Value, None]()
+    nodes: list[Node] = []
+
+    def provide(values: Iterable[Value]) -> None:
+        pending, missing = list(values), dict[int, Node]()
+        while pending:
+            value = pending.pop()
+            if value in given:
+                used[value] = None
+            elif value in known:
+                place, node = producers.get(value, (0, None))
+                if node is None or not _is_cheap(node):
+                    raise Unsupported("backward needs a value that its forward did not save")
+                known.difference_update(node.defines)
+                missing[place] = node
+                pending += node.reads
+        nodes.extend(missing[place] for place in sorted(missing))
+
+    for node in backward.nodes:
+        provide(node.reads)
+        nodes.append(node)
+    return replace(backward, nodes=tuple(nodes)), list(used)

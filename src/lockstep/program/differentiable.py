@@ -1,0 +1,184 @@
+"""Programs whose results still need `backward()`: a compiled forward, and an autograd node for each piece of it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lockstep import torch_private
+from lockstep.errors import Rerun, Unsupported
+from lockstep.graph import schema
+from lockstep.graph.ir import Op, Value
+from lockstep.lower.history import Piece
+from lockstep.lower.interface import ANCHOR, Result
+from lockstep.lower.lowering import Lowered, PendingBackward
+from lockstep.passes import partition
+from lockstep.program.repeat import RepeatableCall
+from lockstep.trace.ir import Number, Program, TensorType, Trace
+
+Compiler = Callable[[Lowered], Program]
+
+_MOST_BACKWARDS = 8  # for one piece, by which gradients are defined and how they are laid out
+
+
+class DifferentiableProgram:
+    """The compiled forward returns the results, then what the pieces save, then what written inputs held before."""
+
+    def __init__(self, trace: Trace, lowered: Lowered, compiler: Compiler) -> None:
+        assert lowered.pending is not None
+        self.trace = trace
+        self.pending: PendingBackward = lowered.pending
+        self.compiler = compiler
+        self.graph = graph = partition.narrow_masks(lowered.graph)
+        self.lock = threading.Lock()
+        self._draws = any(isinstance(node, Op) and schema.draws_random_numbers(node.op) for node in graph.nodes)
+
+        known, pending = partition.forward_values(graph), self.pending
+        fullest = [
+            pending.lower_backward(p, list(map(pending.tangent_type, p.outputs)), ()).graph for p in pending.pieces
+        ]
+        read = [[v for node in backward.nodes for v in node.reads if v in known] for backward in fullest]
+        # Memory that the caller can reach may be saved as it is only if eager saves it too: then writing to it is an
+        # error either way. It is saved even if it isn't needed, so that it is the same error.
+        visible = {*graph.tensors, *(view.value for view in graph.outputs)} - graph.updates.keys()
+        as_is = visible.intersection(value for values in read for value in values)
+        chosen = partition.choose_saved(graph, [value for values in read for value in values], as_is) | as_is
+        saved = [
+            list(dict.fromkeys([*partition.recompute(graph, b, chosen)[1], *filter(as_is.__contains__, r)]))
+            for b, r in zip(fullest, read, strict=True)
+        ]
+        extras = list(dict.fromkeys([*(value for values in saved for value in values), *graph.updates]))
+        first = len(lowered.interface.outputs)
+        place = {value: first + position for position, value in enumerate(extras)}
+        self._nodes = [
+            _Piece(self, piece, values, [place[v] for v in values])
+            for piece, values in zip(pending.pieces, saved, strict=True)
+        ]
+        self._overwritten = [(graph.tensors.index(value), place[value]) for value in graph.updates]
+        self.forward = compiler(_returning(replace(lowered, graph=graph), extras, as_is))
+        self.pinned = pending.pinned
+        self.kernels, self.library_calls = self.forward.kernels, self.forward.library_calls
+
+    def describe(self) -> str:
+        backwards = [program for node in self._nodes for program in node.programs.values() if program]
+        return "\n\nbackward:\n".join(program.describe() for program in (self.forward, *backwards))
+
+    def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
+        random_state = torch.get_rng_state() if self._draws else None
+        outputs = self.forward(tensors, numbers)
+        before = {position: outputs[copy] for position, copy in self._overwritten}
+        call = RepeatableCall(self.trace, self.pending, tensors, before, numbers, random_state)
+        pending, results = self.pending, outputs[: len(self.pending.outputs)]
+        carriers = {edge: tensors[position] for edge, position in pending.leaves.items()}
+        with torch.enable_grad():
+            for node in self._nodes:
+                made = _CompiledBackward.apply(
+                    (node, call, outputs), *[carriers[edge] for edge in node.piece.inputs] or [ANCHOR]
+                )
+                carriers.update(zip(node.piece.outputs, made, strict=True))
+            for edge, position in pending.results.items():
+                results[position] = carriers[edge]
+            for position, (where, shape, strides, offset) in pending.views.items():
+                base = [*tensors, *results][where]
+                results[position] = base.as_strided(shape, strides, base.storage_offset() + offset)
+        return results[: len(self.trace.outputs)]
+
+
+def _returning(lowered: Lowered, extras: Sequence[Value], as_is: set[Value]) -> Lowered:
+    """The forward with more outputs, each a tensor that starts where one of `extras` does."""
+    graph, interface = lowered.graph, lowered.interface
+    bases = {value: n for n, value in enumerate((*graph.tensors, *(view.value for view in graph.outputs)))}
+    nodes, outputs, results = list(graph.nodes), list(graph.outputs), list(interface.results)
+    reachable = graph.given | graph.escaping
+    for value in extras:
+        if value in as_is:
+            results.append(Result(bases[value]))
+            continue
+        if value in reachable:
+            original, value = value, Value(value.dtype, value.size, value.device)
+            nodes.append(Op(torch.ops.aten.clone.default, (original.flat(),), {}, (value.flat(),), (), nodes[-1].where))
+        results.append(Result(len(graph.tensors) + len(outputs)))
+        outputs.append(value.flat())
+    positions = (*interface.outputs, *range(len(interface.results), len(results)))
+    graph = replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
+    return Lowered(graph, replace(interface, results=tuple(results), outputs=positions))
+
+
+class _Piece:
+    """The backward of one piece, compiled when it is first needed."""
+
+    def __init__(self, owner: DifferentiableProgram, piece: Piece, saved: list[Value], places: list[int]) -> None:
+        self.owner = owner
+        self.piece = piece
+        self.saved = saved
+        self.places = places
+        self.programs: dict[tuple[tuple[int, ...] | None, ...], Program | None] = {}
+        self._types = [owner.pending.tangent_type(edge) for edge in piece.outputs]
+
+    def results(self, outputs: list[Any]) -> tuple[torch.Tensor, ...]:
+        """An edge that only leads to a later piece needs a tensor to carry it, but no memory."""
+        positions = self.owner.pending.results
+        return tuple(
+            outputs[positions[edge]].detach()
+            if edge in positions
+            else torch.empty_strided(kind.shape, (0,) * len(kind.shape), dtype=kind.dtype, device=kind.device)
+            for edge, kind in zip(self.piece.outputs, self._types, strict=True)
+        )
+
+    def run(
+        self, saved: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor | None], numbers: Sequence[Number]
+    ) -> list[Any] | None:
+        """None if it takes eager to run this backward."""
+        defined = [tangent for tangent in tangents if tangent is not None]
+        if not all(map(torch_private.is_plain, (*defined, *saved))):
+            return None
+        key = tuple(None if tangent is None else tangent.stride() for tangent in tangents)
+        with self.owner.lock:
+            if key not in self.programs and len(self.programs) < _MOST_BACKWARDS:
+                self.programs[key] = self._compile(key)
+        program = self.programs.get(key)
+        try:
+            return program and program([*defined, *saved], numbers)
+        except Rerun:
+            return None
+
+    def _compile(self, strides: Sequence[tuple[int, ...] | None]) -> Program | None:
+        owner = self.owner
+        tangents: list[TensorType | None] = [
+            None if each is None else replace(kind, strides=each)
+            for kind, each in zip(self._types, strides, strict=True)
+        ]
+        try:
+            lowered = owner.pending.lower_backward(self.piece, tangents, self.saved)
+            graph, _ = partition.recompute(owner.graph, lowered.graph, set(self.saved))
+            return owner.compiler(replace(lowered, graph=graph)) if owner.pending.pinned == owner.pinned else None
+        except Unsupported:
+            return None
+
+
+class _CompiledBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, state: tuple[_Piece, RepeatableCall, list[Any]], *inputs: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.piece, ctx.call, outputs = state
+        saved = [outputs[place].detach() for place in ctx.piece.places]
+        ctx.strides = [tensor.stride() for tensor in saved]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        return ctx.piece.results(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        saved, piece, call = ctx.saved_tensors, ctx.piece, ctx.call
+        if saved and not torch_private.backward_keeps_graph():
+            ctx.call = None
+        as_saved = ctx.strides == [tensor.stride() for tensor in saved]  # saved-tensor hooks can change them
+        grads = piece.run(saved, tangents, call.numbers) if as_saved and not torch.is_grad_enabled() else None
+        if grads is None:
+            grads = call.backward(piece.piece, tangents)
+        return None, *(grads or [None])
