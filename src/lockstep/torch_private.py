@@ -41,7 +41,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+    return storage_id(first) == storage_id(second)
 
 
 def storage_users(tensor: torch.Tensor) -> int:
@@ -142,3 +142,31 @@ def is_python_node(node: Any) -> bool:
 
 def leaf_of(node: Any) -> torch.Tensor | None:
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def next_sequence_number() -> int:
+    """Autograd numbers the nodes that a thread makes, in order."""
+    return torch.autograd._get_sequence_nr()
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def gradient_metadata(node: Any, number: int) -> tuple[tuple[int, ...], torch.dtype, torch.device]:
+    metadata = node._input_metadata[number]
+    return tuple(metadata.shape), metadata.dtype, metadata.device
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is just strided memory: not a subclass, a batch under vmap, lazily negated or lazily zero."""
+    ordinary = type(tensor) is torch.Tensor and tensor.layout is torch.strided and torch._C._has_storage(tensor)
+    return ordinary and not tensor.is_neg() and not tensor._is_zerotensor()
