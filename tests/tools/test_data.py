@@ -123,7 +123,11 @@ BAD_FILES = [
     ("t.csv", "text,label\n" + "".join(f"a,{i}\n" for i in range(2000)), "line 1002: over 1000 different labels"),
     ("t.csv", "text,label\n", "has no text"),
     ("t.csv", "", "is empty"),
-    ("t.csv", "text,label\na,b\n\u0436\u0438\u0437\u043d\u044c,c\n".encode("cp1251"), "line 3: this is not valid UTF-8"),
+    (
+        "t.csv",
+        "text,label\na,b\n\u0436\u0438\u0437\u043d\u044c,c\n".encode("cp1251"),
+        "line 3: this is not valid UTF-8",
+    ),
     ("t.csv", CSV.encode() + b"5,caf\xe9,pos\n", "line 6: this is not valid UTF-8"),
     ("t.csv", CSV.encode("utf-16")[:-1], "line 5: this is not valid UTF-16"),
     ("t.csv", b"PK\x03\x04\x14\x00", "is a workbook"),

@@ -1,0 +1,8 @@
+"""Lets `python -m lockstep` stand for the `lockstep` command."""
+
+import sys
+
+from lockstep.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

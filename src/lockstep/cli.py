@@ -1,0 +1,144 @@
+"""The `lockstep` command: its options and exit codes. The work is in `lockstep.tools`."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import math
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from lockstep.tools.usage import UsageError, require
+
+_EXIT_CODES = {"passed": 0, "failed": 1, "bad input": 2, "interrupted": 130}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="lockstep", description="Test the Lockstep compiler on a model before trusting it.", allow_abbrev=False
+    )
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    for name, add_options, summary in (
+        ("converge", _converge_options, "train eagerly and compiled from one seed, and compare the loss curves"),
+        ("bench", _bench_options, "measure speed, start-up, memory and accuracy against eager and torch.compile"),
+    ):
+        add_options(commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False))
+    options = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a name that the terminal can't show must not cost the report
+    try:
+        return _EXIT_CODES[options.run(options)]
+    except UsageError as error:
+        print(f"lockstep {options.command}: {error}", file=sys.stderr)
+        return _EXIT_CODES["bad input"]
+    except KeyboardInterrupt:
+        return _EXIT_CODES["interrupted"]
+
+
+def _converge_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_converge)
+    add = parser.add_argument
+    add(
+        "--task",
+        choices=("pretrain", "finetune"),
+        default="pretrain",
+        help="language modelling or classification (default: pretrain)",
+    )
+    add("--model", metavar="NAME", default="small-bert", help="a Hugging Face name or folder (default: small-bert)")
+    add("--data", metavar="PATH", type=Path, help="text, CSV, TSV or JSON Lines (default: Python's documentation)")
+    add("--text-column", metavar="NAME", help="the column with the text (default: found by its name)")
+    add("--label-column", metavar="NAME", help="the column with the label (default: found by its name)")
+    add("--steps", metavar="N", type=_above_zero(int), default=500, help="training steps (default: 500)")
+    add("--batch-size", metavar="N", type=_above_zero(int), help="(default: 32 to pretrain, 16 to finetune)")
+    add("--optimizer", type=str.lower, choices=("adamw", "adam", "sgd"), default="adamw", help="(default: adamw)")
+    add("--lr", metavar="RATE", type=_above_zero(float), help="peak learning rate (default: by model and optimizer)")
+    add("--seed", metavar="N", type=_seed, default=0, help="for weights, batches and dropout (default: 0)")
+    _shared_options(parser, "a Lockstep backend, or torch.compile. Can repeat (default: fuse)")
+
+
+def _converge(options: argparse.Namespace) -> str:
+    require("transformers", "plots")
+    from lockstep.tools.converge.settings import Settings
+
+    settings = Settings(
+        task=options.task,
+        model=options.model,
+        data=options.data,
+        text_column=options.text_column,
+        label_column=options.label_column,
+        steps=options.steps,
+        batch_size=options.batch_size,
+        optimizer=options.optimizer,
+        lr=options.lr,
+        backends=tuple(dict.fromkeys(options.backend or ["fuse"])),
+        amp=options.amp,
+        device=options.device,
+        seed=options.seed,
+    )
+    from lockstep.tools.converge.command import converge
+
+    return converge(settings, options.out)
+
+
+def _bench_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench)
+    add = parser.add_argument
+    add(
+        "targets",
+        metavar="TARGET",
+        nargs="*",
+        help="huggingface, timm, small or file.py:function (default: all suites)",
+    )
+    add("--only", metavar="NAME", action="append", help="run only these models. Can repeat, or list with commas")
+    add("--inference", action="store_true", help="run the forward pass alone (default: a whole training step)")
+    add("--accuracy", action="store_true", help="also compare outputs, gradients and weights with a float64 run")
+    add("--expected", metavar="FILE.csv", type=Path, help="fail if a figure fell past a margin from this file's")
+    add("--update", action="store_true", help="write this run's figures to the --expected file")
+    add("--rounds", metavar="N", type=_above_zero(int), default=7, help="turns that each runner takes (default: 7)")
+    add("--timeout", metavar="S", type=_above_zero(float), default=1800, help="seconds for a process (default: 1800)")
+    _shared_options(parser, "tuned, torch.compile or a Lockstep backend. Can repeat (default: the first two and fuse)")
+
+
+def _bench(options: argparse.Namespace) -> str:
+    require("plots")
+    from lockstep.tools.bench.command import DEFAULT_BACKENDS, Settings, bench
+    from lockstep.tools.bench.job import Mode
+
+    settings = Settings(
+        targets=options.targets,
+        only=[name.strip() for names in options.only or [] for name in names.split(",")],
+        backends=tuple(dict.fromkeys(options.backend or DEFAULT_BACKENDS)),
+        mode=Mode(options.inference, options.amp, options.device),
+        rounds=options.rounds,
+        timeout=options.timeout,
+        accuracy=options.accuracy,
+        expected=options.expected,
+        update=options.update,
+    )
+    return bench(settings, options.out)
+
+
+def _shared_options(parser: argparse.ArgumentParser, backend_help: str) -> None:
+    add = parser.add_argument
+    add("--backend", metavar="NAME", action="append", help=backend_help)
+    add("--amp", choices=("bf16", "fp16"), help="autocast to this type (default: float32 throughout)")
+    add("--device", metavar="D", default="cpu", help="a torch device (default: cpu)")
+    add("--out", metavar="DIR", type=Path, help="for result.json and report.html (default: a new folder in runs/)")
+
+
+def _above_zero(kind: type[int] | type[float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = kind(text)
+        if not 0 < value < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a number above zero")
+        return value
+
+    number.__name__ = kind.__name__  # argparse names the type in its message
+    return number
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**63:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 0 to 2**63 - 1")
+    return int(text)

@@ -1,0 +1,1 @@
+"""`lockstep bench`: speed, start-up, memory and accuracy of each runner on each model."""

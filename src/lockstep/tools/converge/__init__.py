@@ -1,0 +1,1 @@
+"""`lockstep converge`: does compiled training follow eager training, step after step?"""

@@ -1,0 +1,86 @@
+"""Writes a command's output folder. `docs/formats.md` describes `result.json`, which is a stored format."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import platform
+import re
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lockstep.tools.usage import UsageError
+
+FORMAT = 1
+_PACKAGES = {"lockstep": "torch-lockstep", "llvmlite": "llvmlite", "transformers": "transformers", "timm": "timm"}
+
+
+def output_folder(asked: Path | None, command: str) -> Path:
+    """Create the folder now, so that no run is lost for want of a place to put it."""
+    folder = asked or Path("runs", f"{command}-{datetime.now():%Y%m%d-%H%M%S}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"can't make the output folder {folder}: {error.strerror}") from error
+    if not os.access(folder, os.W_OK):
+        raise UsageError(f"can't write in the output folder {folder}")
+    return folder
+
+
+def header(command: str, seed: int, device: torch.device) -> dict[str, Any]:
+    """The fields that every result starts with."""
+    return {
+        "format": FORMAT,
+        "command": command,
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "seed": seed,
+        "versions": _versions(),
+        "hardware": {
+            "cpu": _cpu_name(),
+            "vectors": torch.backends.cpu.get_cpu_capability(),
+            "threads": torch.get_num_threads(),
+            "system": f"{platform.system()} {platform.machine()}",
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
+        },
+    }
+
+
+def write_result(folder: Path, result: dict[str, Any]) -> None:
+    write_whole(folder / "result.json", json.dumps(_finite(result), indent=1, allow_nan=False) + "\n")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace the file in one move, so that an interruption leaves the old text or the new."""
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+    partial.replace(path)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for name, distribution in _PACKAGES.items():
+        try:
+            versions[name] = metadata.version(distribution)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def _cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return named[1] if named else platform.processor() or platform.machine()

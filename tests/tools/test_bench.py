@@ -1,0 +1,131 @@
+"""`lockstep bench` from its command line, with real processes. Faults are planted by the model's own file."""
+
+import json
+import os
+import signal
+import time
+from contextlib import closing
+
+import pytest
+import torch
+
+from lockstep.cli import main
+from lockstep.tools.bench import schedule
+from lockstep.tools.bench.job import Mode
+from lockstep.tools.bench.process import Lost, Process
+from lockstep.tools.bench.row import Row
+from lockstep.tools.bench.suites import SUITES
+
+MODEL = """
+import os
+import torch
+import lockstep
+
+def net():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+    model.ballast = torch.ones(50_000_000)  # so that the process's peak is steady
+    return {"model": model, "loss": lambda model, x: model(x).square().mean(), "batch": torch.randn(32, 8)}
+
+sound_compile, hoard = lockstep.compile, []
+
+def faulty_compile(step, backend):
+    if backend == "fuse":  # takes more memory
+        hoard.append(torch.ones(50_000_000))
+    if backend == "aten":  # compiles a trifle, and runs the step eagerly while its counters say all is well
+        trifle, one = sound_compile(lambda x: x + 1, backend=backend), torch.ones(1)
+        stats = lockstep.stats
+        lockstep.stats = lambda _: stats(trifle)
+        return lambda batch: (trifle(one), step(batch))
+    if backend == "eager":
+        os.abort()
+    return sound_compile(step, backend=backend)
+
+if os.environ.get("PLANT_FAULTS"):
+    lockstep.compile = faulty_compile
+"""
+
+
+def bench(*options):
+    code = main(["bench", "--rounds", "2", "--out", "out", *options])
+    with open("out/result.json") as file:
+        return code, json.load(file)
+
+
+def test_figures_are_recorded_and_then_each_planted_fault_is_caught(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "$a<b>$.py").write_text(MODEL)
+    model, gate = "$a<b>$.py:net", ("--expected", "expected.csv")
+    code, result = bench(model, "--backend", "fuse", *gate, "--update")
+    eager, fuse = result["rows"]
+    assert (code, result["format"], eager["runner"], fuse["status"]) == (0, 1, "eager", "ok")
+    assert (fuse["graphs"], fuse["breaks"], fuse["compiled_share"]) == (1, 0, 1.0)
+    assert fuse["speedup_range"][0] <= fuse["speedup"] <= fuse["speedup_range"][1]
+    assert None not in (fuse["cold_start_seconds"], fuse["warm_start_seconds"])
+    assert 190 < eager["peak_mb"] < 240
+    page = (tmp_path / "out/report.html").read_text()
+    assert "$a&lt;b&gt;$.py:net" in page and "<b>" not in page
+
+    monkeypatch.setenv("PLANT_FAULTS", "1")
+    code, result = bench(model, "--backend", "fuse", "--backend", "aten", "--backend", "eager", *gate)
+    assert code == 1
+    assert [row["status"] for row in result["rows"]] == ["ok", "ok", "fell back", "crashed"]
+    problems = "\n".join(result["problems"])
+    assert f"{model}, lockstep:fuse: memory compression is" in problems
+    assert f"{model}, lockstep:aten: fell back: only 0% of its ops ran compiled" in problems
+    assert f"{model}, lockstep:eager: crashed: ended by SIGABRT" in problems
+
+
+def test_ctrl_c_keeps_the_models_so_far(tmp_path, monkeypatch):
+    def measure(source, *_):
+        if source.name == "linear_1000":
+            signal.raise_signal(signal.SIGINT)
+        return [Row(source.name, "eager")]
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(schedule, "measure", measure)
+    code, result = bench("small")
+    assert (code, result["verdict"], [row["model"] for row in result["rows"]]) == (130, "interrupted", ["small_mlp"])
+
+
+def test_a_hang_is_ended_at_the_time_limit(tmp_path):
+    process = Process(time.sleep, 1000, environment={}, limit=0.5, log=tmp_path / "log")
+    with closing(process), pytest.raises(Lost, match="timed out"):
+        process.call("anything")
+    with pytest.raises(ProcessLookupError):
+        os.kill(process._process.pid, 0)
+
+
+def test_running_out_of_memory_is_reported_as_that(tmp_path):
+    process = Process(torch.empty, 2**60, environment={}, limit=120, log=tmp_path / "log")
+    with closing(process), pytest.raises(Lost, match="out of memory"):
+        process.call("sum")
+    assert "Traceback" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("suite", "name"), [("huggingface", "llama"), ("timm", "regnety_002"), ("small", "linear_1000")]
+)
+def test_a_model_of_each_suite_takes_a_step(suite, name):
+    work = Mode().build(SUITES[suite][name])
+    weight = list(work.training.model.parameters())[-1]
+    before = weight.detach().clone()
+    loss, _ = work.training.step({key: tensor[:2] for key, tensor in work.batch().items()})
+    assert loss.isfinite() and not torch.equal(weight, before)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--only", "resnet"], "Did you mean resnet18?"),
+        (["vision"], "'vision' is not a suite"),
+        (["absent.py:net"], "absent.py does not exist"),
+        (["--update"], "Give both"),
+        (["--expected", "absent.csv"], "Create it with --update"),
+        (["--expected", "absent.csv", "--backend", "tuned"], "no --backend is one of Lockstep's"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_runs(tmp_path, monkeypatch, capsys, options, message):
+    monkeypatch.chdir(tmp_path)
+    assert main(["bench", *options]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
