@@ -1,0 +1,1 @@
+"""`lockstep.verify`: one call of a step, eager against compiled, with everything put back afterwards."""

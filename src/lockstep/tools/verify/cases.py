@@ -1,0 +1,155 @@
+"""A trace with real inputs, which can be run any number of times on any backend, and cut down."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import torch
+
+from lockstep.errors import Rerun
+from lockstep.tools.devices import RandomState
+from lockstep.tools.verify import compare, snapshot
+from lockstep.trace.ir import (
+    Arithmetic,
+    Call,
+    Check,
+    Item,
+    Mode,
+    Node,
+    Number,
+    NumberVar,
+    Program,
+    TensorType,
+    TensorVar,
+    Trace,
+    Var,
+)
+from lockstep.trace.replay import Replay
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """`tensors` are the case's own, and are never written."""
+
+    trace: Trace
+    tensors: Sequence[torch.Tensor]
+    numbers: Sequence[Number]
+    random: RandomState
+
+    @staticmethod
+    def of(trace: Trace, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> Case:
+        device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
+        return Case(trace, _copies(tensors), tuple(numbers), RandomState.save(device))
+
+    def begin(self, *, perturbed: bool = False) -> list[torch.Tensor]:
+        """Set the random state, and return inputs for one run."""
+        tensors = _copies(self.tensors)
+        by_var = dict(zip(self.trace.tensors, tensors, strict=True))
+        for var, grad in self.trace.grads.items():
+            by_var[var].grad = None if grad is None else by_var[grad]
+        if perturbed:
+            compare.perturb(tensors, autocast_dtype([self.trace]))
+        self.random.restore()
+        return tensors
+
+    def differs_on(self, program: Program) -> bool:
+        tensors = self.begin()
+        try:
+            state = _state(tensors, program(tensors, self.numbers))
+            return bool(compare.differences(*self._reference, state))
+        except Rerun:  # these inputs take another branch, and another program ran them
+            return False
+
+    @cached_property
+    def _reference(self) -> tuple[compare.State, compare.State, compare.State]:
+        def replay(tensors: list[torch.Tensor]) -> compare.State:
+            return _state(tensors, Replay(self.trace, tensors, self.numbers).run())
+
+        return _state(self.begin(), []), replay(self.begin()), replay(self.begin(perturbed=True))
+
+    def window(self, start: int, stop: int) -> Case:
+        """Nodes `start` to `stop` alone. What they read becomes an input, and what later nodes read an output."""
+        nodes = self.trace.nodes
+        before = Replay(replace(self.trace, nodes=nodes[:start], outputs=()), self.begin(), self.numbers)
+        before.run()
+        values = before.values
+        ids = count(1 + max(var.id for var in (*values, *_reads(nodes), *_results(nodes))))
+
+        read = [var for var in _reads(nodes[start:stop]) if var in values]
+        tensors = {var: values[var] for var in read if isinstance(var, TensorVar)}
+        numbers = [var for var in read if isinstance(var, NumberVar)]
+        var_of = {id(tensor): var for var, tensor in tensors.items()}
+        grads: dict[TensorVar, TensorVar | None] = {}
+        for var, tensor in list(tensors.items()):
+            if tensor.is_leaf and tensor.grad is not None:
+                grads[var] = held = var_of.get(id(tensor.grad)) or TensorVar(next(ids), TensorType.of(tensor.grad))
+                tensors[held] = tensor.grad
+            elif tensor.requires_grad:
+                grads[var] = None
+
+        needed = {*_reads(nodes[stop:]), *self.trace.outputs}
+        kept, outputs = list(nodes[start:stop]), []
+        for result in (var for var in _results(nodes[start:stop]) if var in needed and var not in values):
+            if isinstance(result, TensorVar) and result.type.requires_grad:  # its backward is outside the window
+                detached = TensorVar(next(ids), replace(result.type, requires_grad=False))
+                kept.append(Call(torch.Tensor.detach, (result,), {}, detached, Mode(grad=True), nodes[stop - 1].where))
+                result = detached
+            outputs.append(result)
+        trace = Trace(tuple(tensors), tuple(numbers), grads, tuple(kept), tuple(outputs))
+        return Case.of(trace, list(tensors.values()), [values[var] for var in numbers])
+
+
+def autocast_dtype(traces: Sequence[Trace]) -> torch.dtype | None:
+    calls = (node for trace in traces for node in trace.nodes if isinstance(node, Call))
+    return next((dtype for call in calls for _, dtype in call.mode.autocast), None)
+
+
+def _state(tensors: Sequence[torch.Tensor], outputs: Sequence[Any]) -> compare.State:
+    return snapshot.observe({"inputs": list(tensors), "outputs": list(outputs)} | snapshot.generators())
+
+
+def _copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Leaves with the same values, strides and sharing of memory."""
+    storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
+    copies = []
+    for tensor in tensors:
+        key = (tensor.device, tensor.untyped_storage().data_ptr())
+        if key not in storages:
+            storages[key] = tensor.untyped_storage().clone()
+        copy = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        copy.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
+        copies.append(copy.requires_grad_(tensor.requires_grad))
+    return copies
+
+
+def _reads(nodes: Sequence[Node]) -> list[Var]:
+    operands: list[Any] = []
+    for node in nodes:
+        match node:
+            case Call():
+                operands += (node.args, tuple(node.kwargs.values()))
+            case Item():
+                operands.append(node.tensor)
+            case Arithmetic():
+                operands.append(node.args)
+            case Check():
+                operands.append(node.number)
+    return list(dict.fromkeys(_variables(operands)))
+
+
+def _results(nodes: Sequence[Node]) -> list[Var]:
+    return list(dict.fromkeys(_variables([node.result for node in nodes if not isinstance(node, Check)])))
+
+
+def _variables(template: Any) -> Iterator[Var]:
+    if isinstance(template, TensorVar | NumberVar):
+        yield template
+    elif isinstance(template, slice):
+        yield from _variables((template.start, template.stop, template.step))
+    elif isinstance(template, tuple | list):
+        for part in template:
+            yield from _variables(part)

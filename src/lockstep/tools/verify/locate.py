@@ -1,0 +1,89 @@
+"""Finds where a mismatch arises: the stage, the kernel, and the fewest nodes of the trace that show it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from lockstep import backends
+from lockstep.errors import Location, Unsupported
+from lockstep.fuse.ir import Launch
+from lockstep.fuse.text import kernel_name
+from lockstep.graph import run
+from lockstep.graph.ir import Node, Op, Value
+from lockstep.program.aten import AtenProgram
+from lockstep.program.native import NativeProgram
+from lockstep.tools.verify import compare, script
+from lockstep.tools.verify.cases import Case
+from lockstep.tools.verify.errors import Mismatch
+from lockstep.trace.ir import Backend, Call, Program
+
+
+def locate(differences: list[str], calls: Sequence[tuple[Case, Program]], backend: Backend) -> Mismatch | None:
+    """`calls` are the programs that the compiled step ran. None means that each of them does what its trace says."""
+    for case, program in calls:
+        if not case.differs_on(program):
+            continue
+        if not isinstance(program, AtenProgram | NativeProgram):
+            return Mismatch(differences, "backend", where=_place(case, _narrowest_window(case, backend)))
+        if isinstance(program, AtenProgram) or case.differs_on(AtenProgram(program.lowered)):
+            stage, name, kernel = "lower", "aten", None
+        else:
+            stage, name, kernel = "fuse", "fuse", _first_wrong_kernel(case, program)
+        window = _narrowest_window(case, backends.resolve(name))
+        return Mismatch(differences, stage, kernel, _place(case, window), script.write(case.window(*window), name))
+    return None
+
+
+def _place(case: Case, window: tuple[int, int]) -> Location:
+    """The line whose result is wrong. For a wrong gradient, the line that it is the gradient of says more."""
+    nodes = case.trace.nodes[slice(*window)]
+    backward = any("backward" in getattr(node.target, "__name__", "") for node in nodes if isinstance(node, Call))
+    return nodes[0 if backward else -1].where
+
+
+def _narrowest_window(case: Case, backend: Backend) -> tuple[int, int]:
+    def shows(start: int, stop: int) -> bool:
+        try:
+            window = case.window(start, stop)
+            return window.differs_on(backend(window.trace))
+        except (Unsupported, RuntimeError):  # such as a write in place to what has become a leaf
+            return False
+
+    stop = _bisect(lambda stop: shows(0, stop), shown=len(case.trace.nodes), hidden=0)
+    return _bisect(lambda start: shows(start, stop), shown=0, hidden=stop), stop
+
+
+def _bisect(shows: Callable[[int], bool], *, shown: int, hidden: int) -> int:
+    while abs(shown - hidden) > 1:
+        middle = (shown + hidden) // 2
+        shown, hidden = (middle, hidden) if shows(middle) else (shown, middle)
+    return shown
+
+
+def _first_wrong_kernel(case: Case, program: NativeProgram) -> str | None:
+    """Fusion keeps the lowered graph's values where it stores them, so those can be compared with ATen's."""
+    stored = {value for node in program.graph.nodes for value in node.defines}
+    reference = AtenProgram(program.lowered)
+
+    def values(*, perturbed: bool) -> dict[Value, torch.Tensor]:
+        memory: dict[Value, torch.Tensor] = {}
+        steps = reference.steps(case.begin(perturbed=perturbed), case.numbers, memory)
+        with run.below_autograd():
+            return {value: memory[value] for op in steps for value in op.defines if value in stored and value in memory}
+
+    expected, nearby = values(perturbed=False), values(perturbed=True)
+    for node, results in program.steps(case.begin(), case.numbers):
+        if getattr(node, "live", None):  # it computes only the rows that matter, and packs them together
+            continue
+        for value in results.keys() & expected.keys():
+            if compare.difference(None, expected[value], nearby[value], results[value]):
+                return _name(node)
+    return None
+
+
+def _name(node: Node) -> str:
+    if isinstance(node, Launch):
+        return kernel_name(node.kernel)
+    return str(node.op) if isinstance(node, Op) else type(node).__name__.lower()
