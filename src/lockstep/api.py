@@ -73,6 +73,16 @@ def explain(compiled: Any) -> str:
     return report(wrappers.dispatcher_of(compiled))
 
 
+def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Check that a compiled call of `step` does what an eager one does, and leave everything as it was.
+
+    Returns counts of what was compared. Raises `Mismatch`, which says where the difference arises, or `CannotVerify`.
+    """
+    from lockstep.tools.verify import check
+
+    return check.verify(step, args, kwargs)
+
+
 def reset() -> None:
     """Free all compiled code and the memory that it keeps. Compiled functions start again from their next call."""
     from lockstep import backends, wrappers
