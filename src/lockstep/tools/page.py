@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
-import rich.box
 import rich.console
 import rich.progress
 import rich.table
@@ -114,13 +113,14 @@ def progress(total: int) -> Iterator[Callable[[str], None]]:
 
 def show(page: Page) -> None:
     terminal = console()
+    terminal.print()
     for table in page.tables:
-        grid = rich.table.Table(title=table.title, title_justify="left", box=rich.box.SIMPLE_HEAD, pad_edge=False)
+        grid = rich.table.Table(title=table.title, title_justify="left", box=None, pad_edge=False)
         for i, column in enumerate(table.columns):
             grid.add_column(column, justify="left" if i < table.text_columns else "right", overflow="fold")
         for row in table.rows:
             grid.add_row(*row)
-        terminal.print(grid, soft_wrap=False)
+        terminal.print(grid, "", soft_wrap=False)
     for line in page.summary:
         terminal.print(line)
     terminal.print(page.verdict.upper(), style="bold green" if page.verdict == "passed" else "bold red")

@@ -81,10 +81,13 @@ def _tables(rows: Sequence[Row]) -> list[Table]:
             ),
             figure(row.speedup, "{:.2f}x"),
             figure(None if row.runner == EAGER else row.speedup_range, "{0[0]:.2f}-{0[1]:.2f}"),
-            figure(row.peak_mb, "{:.0f}"),
-            figure(row.memory_compression, "{:.2f}x"),
         )
         for row in rows
+    ]
+    memory = [
+        (row.model, row.runner, f"{row.peak_mb:.0f}", figure(row.memory_compression, "{:.2f}x"))
+        for row in rows
+        if row.peak_mb is not None
     ]
     compiling = [
         (
@@ -104,9 +107,9 @@ def _tables(rows: Sequence[Row]) -> list[Table]:
         for row in rows
         if row.accuracy is not None
     ]
-    columns = ("Model", "Runner", "Status", "Step ms", "Speed-up", "Range", "Peak MB", "Compression")
     tables = [
-        Table("Speed and memory", columns, speed, 3),
+        Table("Speed", ("Model", "Runner", "Status", "Step ms", "Speed-up", "Range"), speed, 3),
+        Table("Memory", ("Model", "Runner", "Peak MB", "Compression"), memory, 2),
         Table("Compiling", ("Model", "Runner", "Cold s", "Warm s", "Graphs", "Breaks", "Ops compiled"), compiling, 2),
         Table("Accuracy", ("Model", "Runner", "Result", "Worst tensor", "Error over eager's"), accuracy, 4),
     ]

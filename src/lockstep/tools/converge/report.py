@@ -98,7 +98,7 @@ def _sketches(outcome: Outcome) -> str:
         f"{run.runner:{width}}  {''.join(_BARS[level] for level in np.digitize(curve, edges))}"
         for run, curve in zip(runs, curves, strict=True)
     ]
-    return "\n" + "\n".join(lines) + "\n"
+    return "\n".join(["", "Loss curves", *lines])
 
 
 def _plot(page: Page, outcome: Outcome) -> None:
