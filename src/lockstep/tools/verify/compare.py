@@ -6,6 +6,7 @@ As in `converge`, the measure of rounding is eager itself, run again with its in
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ State = Mapping[str, Any]
 FACTOR = 10
 FLOOR = 1e-4
 """The share of a tensor's change that is always allowed, for sums that are added up in another order."""
+
+_DECIMAL = re.compile(r"\d+\.\d+(e[+-]\d+)?")
 
 
 def perturb(tensors: Iterable[torch.Tensor], autocast: torch.dtype | None) -> None:
@@ -62,6 +65,8 @@ def difference(before: Any, eager: Any, perturbed: Any, compiled: Any) -> str | 
         numbers = [torch.tensor(n, dtype=torch.float64) if isinstance(n, float) else None for n in (before, perturbed)]
         theirs, ours = torch.tensor([eager, compiled], dtype=torch.float64)
         return difference(numbers[0], theirs, numbers[1], ours) and f"is {compiled!r}, and in eager {eager!r}"
+    if isinstance(eager, str) and _DECIMAL.sub("", eager) == _DECIMAL.sub("", compiled):
+        return None  # a printed loss may round the other way
     if not isinstance(eager, torch.Tensor):
         if compiled == eager or perturbed != eager:
             return None
