@@ -31,13 +31,22 @@ def run_composite(op: Operator, args: Any, kwargs: Any) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def run_shared_kernel(op: Operator, args: Any, kwargs: Any) -> Any:
+    """Run the kernel that an operator has for all devices, which is written in terms of other operators."""
+    keys = torch._C.DispatchKey
+    shared = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), keys.CompositeExplicitAutograd)
+    return op._op_dk(
+        keys.CompositeExplicitAutograd if shared else keys.CompositeExplicitAutogradNonFunctional, *args, **kwargs
+    )
+
+
 def resolve_overload(name: str, args: Any, kwargs: Any) -> Operator:
     """The overload of an ATen operator that takes these arguments."""
     return getattr(getattr(torch.ops.aten, name), torch._C._jit_resolve_packet(f"aten::{name}", *args, **kwargs))
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return torch._C._storage_address(tensor)
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
 def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -141,7 +150,7 @@ def is_python_node(node: Any) -> bool:
 
 
 def leaf_of(node: Any) -> torch.Tensor | None:
-    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

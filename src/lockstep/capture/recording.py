@@ -85,6 +85,14 @@ class Recording(Machine):
     def generator_made(self, frame: Frame) -> None:
         self.generators.append(frame)
 
+    def set_context(self, error: BaseException, context: BaseException | None) -> None:
+        self.write(BaseException.__setattr__, error, "__context__", context)
+        if id(error) in self.outside:
+            self.memo[id(error), "__context__"] = context
+
+    def value_of(self, stop: StopIteration) -> Any:
+        return self.read("{0}.value", (self.outside[id(stop)],), stop.value) if id(stop) in self.outside else stop.value
+
     def native(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Do for real what a rule has accounted for."""
         try:

@@ -141,5 +141,4 @@ def handled_exception(frames: Sequence[Frame]) -> BaseException | None:
 
 
 def too_deep(frames: Sequence[Frame]) -> bool:
-    limit = sys.getrecursionlimit()
-    return len(frames) > limit and sum(not frame.code.is_own for frame in frames) > limit
+    return len(frames) > 4 * sys.getrecursionlimit()  # a call can take a few frames of the prelude as well

@@ -91,14 +91,14 @@ class Machine:
     def throw(self, error: BaseException, again: bool = False) -> None:
         """Raise `error` at the current operation. `again` is for one that the frame has already seen."""
         frames = self.frames
-        if not again and error.__context__ is None and (context := handled_exception(frames)) is not error:
-            error.__context__ = context
+        if not again and error.__context__ is None and (context := handled_exception(frames)) not in (None, error):
+            self.set_context(error, context)
         while frames:
             frame = frames[-1]
             pc, stack = max(frame.pc - 1, 0), frame.stack
             if isinstance(error, StopIteration) and pc in frame.code.stops:
                 frame.pc, drops, pushes = frame.code.stops[pc]
-                stack[len(stack) - drops :] = [error.value] if pushes else []
+                stack[len(stack) - drops :] = [self.value_of(error)] if pushes else []
                 return
             if not again:
                 add_to_traceback(error, frame)
@@ -120,6 +120,12 @@ class Machine:
             raise error
         finally:
             del error  # or the traceback would hold it, and with it the step's tensors, in a cycle
+
+    def set_context(self, error: BaseException, context: BaseException | None) -> None:
+        BaseException.__setattr__(error, "__context__", context)
+
+    def value_of(self, stop: StopIteration) -> Any:
+        return stop.value
 
     def generator_made(self, frame: Frame) -> None:
         pass
@@ -326,7 +332,9 @@ def _same(value: Any) -> Any:
 
 def _call_unpacked(machine: Machine, frame: Frame, _: None) -> None:
     first, second, args, kwargs = _take(frame.stack, 4)
-    machine.apply(second if first is NULL else first, args, None if kwargs is NULL else kwargs)
+    machine.apply(
+        second if first is NULL else first, args, None if kwargs is NULL else machine.call(dict.copy, (kwargs,))
+    )
 
 
 def _make_function(machine: Machine, frame: Frame, names: tuple[str, ...]) -> None:

@@ -207,7 +207,7 @@ def count_of(items: list[Any], wanted: Any) -> int:
 def remove(kind: Any, sequence: Any, wanted: Any) -> None:
     position = find(kind.__iter__(sequence), wanted)
     if position < 0:
-        kind().remove(None)
+        raise ValueError(f"{kind.__name__}.remove(x): x not in {kind.__name__}")
     kind.__delitem__(sequence, position)
 
 
@@ -229,7 +229,12 @@ def append_each(extend: Any, append: Any, sequence: Any, iterable: Any) -> Any:
     return extend(sequence, ())
 
 
-def unpack(iterable: Any, before: int, after: int | None) -> list[Any]:
+def unpack(iterable: Any, before: int, after: int | None) -> tuple[Any, ...]:
+    """Has a rule, which is quick for a list or tuple of the right length."""
+    return unpack_any(iterable, before, after)
+
+
+def unpack_any(iterable: Any, before: int, after: int | None) -> tuple[Any, ...]:
     if lookup(type(iterable), "__iter__") is ABSENT and lookup(type(iterable), "__getitem__") is ABSENT:
         raise TypeError(f"cannot unpack non-iterable {type(iterable).__name__} object")
     items: list[Any] = []
@@ -241,8 +246,8 @@ def unpack(iterable: Any, before: int, after: int | None) -> list[Any]:
         expected = before if after is None else f"at least {before + after}"
         raise ValueError(f"not enough values to unpack (expected {expected}, got {len(items)})")
     if after is None:
-        return items
-    return [*items[:before], items[before : len(items) - after], *items[len(items) - after :]]
+        return tuple(items)
+    return (*items[:before], items[before : len(items) - after], *items[len(items) - after :])
 
 
 def next_or(iterator: Any, default: Any) -> Any:
@@ -413,6 +418,15 @@ def interpolate(template: str, values: Any) -> str:
         convert = str if kind == "s" else repr if kind == "r" else int if kind in "dixXo" else float
         values[position] = convert(values[position])
     return str.__mod__(template.replace("%r", "%s"), tuple(values))
+
+
+def cached_property(descriptor: Any, obj: Any, owner: Any = None) -> Any:
+    """Without the lock that it has in Python 3.11."""
+    if obj is None:
+        return descriptor
+    if descriptor.attrname not in obj.__dict__:
+        obj.__dict__[descriptor.attrname] = descriptor.func(obj)
+    return obj.__dict__[descriptor.attrname]
 
 
 def reduce_instance(obj: Any) -> tuple[Any, ...]:

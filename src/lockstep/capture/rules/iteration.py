@@ -100,6 +100,14 @@ def _advance(iterator: Any, length: int) -> int:
     return iterator.position - 1
 
 
+@rule(prelude.unpack)
+def _unpack(rec: Recording, _: Any, iterable: Any, before: int, after: int | None) -> Any:
+    items = listed(rec, iterable) if after is None and isinstance(iterable, tuple | list) else None
+    if items is not None and len(items) == rec.pin(before):
+        return tuple(items)
+    return rec.call(prelude.unpack_any, (iterable, before, after))
+
+
 @rule(reversed)
 def _reversed(rec: Recording, _: Any, sequence: Any) -> Any:
     if lookup(rec, type(sequence), "__reversed__") is not MISSING:

@@ -20,7 +20,7 @@ from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.pure import data, derive, pinned, query
 from lockstep.capture.recording import Effect, Recording
-from lockstep.capture.registry import Break, rule, type_rule
+from lockstep.capture.registry import Break, redirect, rule, type_rule
 from lockstep.capture.values import is_constant
 
 
@@ -121,6 +121,7 @@ def _regex(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 rule(sys.intern)(derive)
+redirect(functools.cached_property.__get__, prelude.cached_property)
 
 
 @rule(sys.exc_info, sys.exception)

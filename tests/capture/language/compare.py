@@ -1,0 +1,117 @@
+"""Runs programs under CPython and under capture, and compares them. Needs neither torch nor pytest.
+
+`python -m capture.language.compare` runs every comparison on the Python that runs it.
+"""
+
+import contextlib
+import io
+import itertools
+import operator
+import os
+import random
+import sys
+import traceback
+import types
+import warnings
+import zlib
+
+from capture.language import generated, samples, samples_library
+
+from lockstep.capture.dispatch import Dispatcher
+from lockstep.capture.recording import Recording
+from lockstep.capture.registry import Break
+
+SAMPLES = {
+    name: function
+    for module in (samples, samples_library)
+    for name, function in vars(module).items()
+    if name.startswith("sample_")
+}
+BREAK_PERIODS = (0, 17)
+SEEDS = range(80)
+
+
+def breaking_every(period):
+    """A recording that also breaks at one in `period` of the program's operations, always the same ones."""
+
+    class Breaking(Recording):
+        def apply(self, function, args, kwargs=None):
+            frame = self.frames[-1] if self.frames else None
+            chosen = period and frame and zlib.crc32(f"{frame.code.code.co_name} {frame.pc}".encode()) % period == 0
+            if chosen and function is not operator.is_:  # which never breaks, and hides that numbers are copied
+                self.pending = function, args, kwargs
+                raise Break("the test asks for one")
+            super().apply(function, args, kwargs)
+
+    return Breaking
+
+
+def outcome(function, *args):
+    output = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(output):
+            return "returned", repr(function(*args)), output.getvalue()
+    except Exception as error:
+        lines = [entry.lineno for entry in traceback.extract_tb(error.__traceback__) if "samples" in entry.filename]
+        return "raised", type(error), str(error), repr(error.__cause__), repr(error.__context__), lines[-1:]
+
+
+def new_state():
+    return types.SimpleNamespace(log=[], table={"a": 1, "b": 2.5}, items=[3, 1, 2], count=0, members={1, 2})
+
+
+def check_sample(sample, period):
+    """Each argument is given often enough for the last call with it to be a replay."""
+    dispatcher = Dispatcher(breaking_every(period))
+    states = new_state(), new_state()
+    replays = 0
+    for n in (0, 0, 0, 1, 1, 1, 2, 2, 0, 1, 2):
+        want = outcome(sample, n, states[0])
+        got = outcome(dispatcher.run, sample, (n, states[1]), {})
+        assert got == want, f"n={n}: {got}, not {want}"
+        assert repr(states[1]) == repr(states[0]), f"n={n}: {states[1]}, not {states[0]}"
+        replays += dispatcher.latest.compiled
+    if not period:
+        breaks = [str(cause) for cause in dispatcher.warned]
+        assert bool(breaks) == hasattr(sample, "breaks"), breaks
+        assert replays >= 4 or sample is samples.sample_class_definition, list(dispatcher.history)
+
+
+def check_generated(seed, period):
+    """Returns how many calls were replays. Between calls, the state changes at random, alike on both sides."""
+    source = generated.program(seed)
+    worlds = [generated.load(source) for _ in range(2)]
+    dispatcher = Dispatcher(breaking_every(period))
+    choose, replays = random.Random(seed), 0
+    for _ in range(12):
+        n, change = choose.choice((0, 1, 1, 1, 4)), choose.choice(generated.CHANGES + ["pass"] * len(generated.CHANGES))
+        rewind = choose.random() < 0.7
+        for world in worlds:
+            exec("rewind()\n" * rewind + change, world)
+        want = outcome(worlds[0]["main"], n)
+        got = outcome(dispatcher.run, worlds[1]["main"], (n,), {})
+        assert got == want, f"seed {seed}, after `{change}`: {got}, not {want}\n{source}"
+        assert worlds[1]["snapshot"]() == worlds[0]["snapshot"](), f"seed {seed}, after `{change}`\n{source}"
+        replays += dispatcher.latest.compiled
+    return replays
+
+
+def main():
+    os.environ["LOCKSTEP_STRICT"] = "1"
+    warnings.simplefilter("ignore")
+    checks = [(name, check_sample, sample) for name, sample in SAMPLES.items()]
+    checks += [(f"seed {seed}", check_generated, seed) for seed in SEEDS]
+    failures = 0
+    for (name, check, subject), period in itertools.product(checks, BREAK_PERIODS):
+        try:
+            check(subject, period)
+        except Exception as error:
+            failures += 1
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            print(f"{name}, period {period}: {os.path.basename(place.filename)}:{place.lineno}: {error!r:.400}")
+    print(f"Python {sys.version.split()[0]}: {failures} of {len(checks) * len(BREAK_PERIODS)} comparisons failed")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
