@@ -100,10 +100,10 @@ def test_rounding_under_autocast_is_no_mismatch():
 
 @pytest.mark.parametrize("operator", ["tanh", "tanh_backward"])
 def test_a_wrong_kernel_is_found_with_its_line_and_a_script(monkeypatch, operator):
-    def rule_for(op, sound=decompose.rule_for):
-        if op.overloadpacket.__name__ != operator:
-            return sound(op)
-        return lambda *args: sound(op)(*args) * 1.01
+    def rule_for(node, sound=decompose.rule_for):
+        if node.op.overloadpacket.__name__ != operator:
+            return sound(node)
+        return lambda *args: sound(node)(*args) * 1.01
 
     step, batch, model = training()
     weights = copy.deepcopy(model.state_dict())

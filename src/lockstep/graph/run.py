@@ -39,7 +39,11 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
     args = [realise(part, name in written) for name, part in zip(names, node.args, strict=False)]
     kwargs = {name: realise(node.kwargs[name], name in written) for name in names if name in node.kwargs}
     try:
-        returned = node.op(*args, **kwargs)
+        if schema.reads_grad_mode(node.op) and node.results[-1] is not None:
+            with torch.enable_grad():
+                returned = node.op(*args, **kwargs)
+        else:
+            returned = node.op(*args, **kwargs)
     except Exception as error:
         raise Rerun(f"{node.op} raised at {node.where}: {error}") from error
     results = [(view, item) for view, item in zip(node.results, schema.flatten(returned), strict=True) if view]

@@ -38,9 +38,11 @@ class GraphBuilder:
 
     def write(self, memory: Memory, target: View, update: View) -> None:
         """Make `memory` hold `update` where `target` lies."""
+        if not target.numel:
+            return
         if layout.covers(target):
             memory.value = update.value
-        elif target.numel:
+        else:
             old = memory.value
             memory.value = Value(old.dtype, old.size, old.device)
             args = (old.flat(), update, target.shape, target.strides, target.offset)

@@ -1,4 +1,4 @@
-"""Splits a `_foreach_` operator into one ordinary call for each tensor, which is also what eager does on a CPU."""
+"""Splits an operator on lists into one call for each tensor, which is also what eager does on a CPU."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from lockstep.graph import schema
 from lockstep.torch_private import Operator
 
 _RENAMED = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
+_TAKE_LISTS = schema.FUSED_OPTIMIZERS | {"_amp_foreach_non_finite_check_and_unscale_"}  # these get lists of one
 
 SingleCall = tuple[Any, list[Any], dict[str, Any]]
 
@@ -20,6 +21,11 @@ SingleCall = tuple[Any, list[Any], dict[str, Any]]
 def split(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[SingleCall] | None:
     """The calls that do the same, or None if `op` is not such an operator or has no single-tensor form."""
     name = schema.name_of(op)
+    if name in _TAKE_LISTS:
+        return [
+            (op, [arg[i : i + 1] if isinstance(arg, list) else arg for arg in args], dict(kwargs))
+            for i in range(len(args[0]))
+        ]
     if not name.startswith("_foreach_") or "out" in kwargs:
         return None
     name = name.removeprefix("_foreach_")

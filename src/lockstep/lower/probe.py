@@ -52,7 +52,12 @@ class Probe:
         self._known: dict[Any, Outcome] = {}
 
     def outcome(self, op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Outcome:
-        key = (op, _signature(args), _signature(tuple(kwargs.items())))
+        key = (
+            op,
+            _signature(args),
+            _signature(tuple(kwargs.items())),
+            schema.reads_grad_mode(op) and torch.is_grad_enabled(),
+        )
         if key not in self._known:
             self._known[key] = _find(op, args, kwargs)
         return self._known[key]

@@ -24,12 +24,20 @@ from lockstep.torch_private import Operator
 class _Kind(Enum):
     METADATA = auto()  # needs no data, so it runs as it is
     COMPOSITE = auto()  # arrives whole only under inference mode
+    OPENED = auto()  # has a derivative of its own, but its kernel only calls other operators
     CONSTANT = auto()
     REFUSED = auto()
     COMPUTE = auto()
 
 
 _UNMARKED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size"})
+# Recording what their kernels call gives eager's own steps and roundings, each of which has a rule.
+_OPENED = frozenset(
+    "binary_cross_entropy_with_logits soft_margin_loss soft_margin_loss_backward logsumexp celu celu_ dist "  # noqa: SIM905
+    "deg2rad deg2rad_ rad2deg rad2deg_ rot90 block_diag diag_embed diagonal_backward rrelu_with_noise_backward "
+    "alias_copy diagonal_copy expand_copy permute_copy select_copy slice_copy squeeze_copy t_copy transpose_copy "
+    "unbind_copy unfold_copy unsqueeze_copy view_copy split_copy split_with_sizes_copy".split()
+)
 _CHANGES_STORAGE = frozenset({"set_", "resize_", "resize_as_", "_resize_output_", "_neg_view", "_conj"})
 
 
@@ -42,6 +50,8 @@ def _classify(op: Operator) -> _Kind:
         return _Kind.REFUSED
     if torch_private.is_composite(op):
         return _Kind.COMPOSITE
+    if name in _OPENED and not any(argument.is_out for argument in torch_private.schema_of(op).arguments):
+        return _Kind.OPENED
     if op.is_view or name in _UNMARKED_VIEWS or torch.Tag.inplace_view in op.tags or name.startswith("profiler::"):
         return _Kind.METADATA
     return _Kind.COMPUTE
@@ -68,6 +78,9 @@ class Recorder(torch_private.DispatchMode):
             case _Kind.COMPOSITE:
                 with self:
                     return torch_private.run_composite(op, args, kwargs)
+            case _Kind.OPENED:
+                with self:
+                    return torch_private.run_shared_kernel(op, args, kwargs)
             case _Kind.CONSTANT:
                 require_plain(args[0].dtype, args[0].layout)
                 return args[0] if self.stand_ins.knows(args[0]) else self.builder.constant(args[0])

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from lockstep.graph import layout, schema
-from lockstep.graph.ir import CPU, Graph, Live, Node, Op, Require, Scalar, Value, View, operands
-from lockstep.graph.loops import FUSED_DTYPES, POSITION, Check, Loop, Matmul, Partition
+from lockstep.graph.ir import Graph, Live, Node, Op, Require, Scalar, Value, View
+from lockstep.graph.loops import POSITION, Check, Loop, Matmul, Partition
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules import rule_for
 from lockstep.passes.terms import Decline, Term
@@ -48,8 +48,8 @@ class _Decomposition:
         return kind([self.rename(item) for item in part]) if kind is list or kind is tuple else part
 
     def expand(self, node: Op) -> bool:
-        rule = rule_for(node.op)
-        if rule is None or not _fusable(node):
+        rule = rule_for(node)
+        if rule is None:
             return False
         out = Emitter(node)
         outs = {argument.name for argument in schema_of(node.op).arguments if argument.is_out} if node.kwargs else ()
@@ -58,7 +58,7 @@ class _Decomposition:
         except Decline:
             return False
         for term, view in zip(terms if isinstance(terms, tuple) else (terms,), out.results, strict=True):
-            if term is not None and view is not None and not self._is_copy(term, view):
+            if term is not None and view is not None and view.numel and not self._is_copy(term, view):
                 out.store(term, view)
         self.nodes += out.nodes if node.live is None else [_limited(each, node.live) for each in out.nodes]
         return True
@@ -83,20 +83,6 @@ def _limited(node: Node, live: Live) -> Node:
     if isinstance(node, Matmul) or (isinstance(node, Loop) and node.size == live.rows * live.width):
         return replace(node, live=live)
     return node
-
-
-def _fusable(node: Op) -> bool:
-    """Empty tensors have nothing to gain from fusing, and many special cases."""
-    results = [view for view in (*node.results, *node.updates) if view is not None]
-    if schema.name_of(node.op) == "native_batch_norm":  # out of training, it returns empty statistics
-        results = [view for view in results if view.numel or view is results[0]]
-    read = [view for view in operands((node.args, tuple(node.kwargs.values()))) if type(view) is View]
-    if schema.name_of(node.op) == "native_batch_norm_backward":
-        read = [view for view in read if view.numel or view is read[0]]
-    return all(map(layout.covers, results)) and all(
-        view.value.size and view.numel and view.dtype in FUSED_DTYPES and view.value.device == CPU
-        for view in (*read, *results)
-    )
 
 
 def _terms(part: Any) -> Any:

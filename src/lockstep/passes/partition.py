@@ -26,7 +26,7 @@ _CHEAP_BUT_UNTAGGED = frozenset(
 
 def _is_cheap(node: Node) -> bool:
     """Elementwise work, which fuses into the backward's own kernels."""
-    if not isinstance(node, Op) or rule_for(node.op) is None or schema.draws_random_numbers(node.op):
+    if not isinstance(node, Op) or rule_for(node) is None or schema.draws_random_numbers(node.op):
         return False
     return torch.Tag.pointwise in node.op.tags or schema.name_of(node.op).removesuffix("_") in _CHEAP_BUT_UNTAGGED
 

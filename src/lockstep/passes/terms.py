@@ -138,8 +138,10 @@ class Term:
 
     def drop(self, dims: Sequence[int]) -> Term:
         """Index the given dimensions at 0."""
-        kept = [dim for dim in range(self.ndim) if dim not in dims]
-        return self.restride([self.shape[dim] for dim in kept], lambda view: layout.permute(view, kept))
+        return self.permute([dim for dim in range(self.ndim) if dim not in dims])
+
+    def permute(self, order: Sequence[int]) -> Term:
+        return self.restride([self.shape[dim] for dim in order], lambda view: layout.permute(view, order))
 
     def memory_order(self) -> list[int]:
         """The order of dimensions that reads the largest operand sequentially."""
@@ -177,6 +179,13 @@ def constant(number: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> Te
 
 def as_term(operand: Operand, dtype: torch.dtype) -> Term:
     return operand.to(dtype) if isinstance(operand, Term) else constant(operand, dtype)
+
+
+def fixed(number: Operand) -> float:
+    """For a rule whose form depends on a number, which it therefore can't take at run time."""
+    if isinstance(number, Term):
+        raise Decline
+    return number
 
 
 def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:

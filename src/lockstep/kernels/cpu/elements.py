@@ -123,6 +123,8 @@ def operate(op: str, args: Sequence[Reg], dtype: torch.dtype, vector_bits: int =
 def _integer(op: str, a: Reg, b: Reg, unsigned: bool) -> Reg:
     if op in ("max", "min"):
         return a.intrinsic(("u" if unsigned else "s") + op, b)
+    if op in ("shl", "shr"):
+        return a.binary("shl" if op == "shl" else "lshr" if unsigned else "ashr", "", b)
     if op == "abs":
         return a if unsigned else (a < 0).select(-a, a)
     # The CPU traps on a zero divisor, which a check reports, and on the lowest number over -1.

@@ -1,19 +1,23 @@
-"""Rules for operators that move data: lookups, scatters, joins and padding."""
+"""Rules for operators that move data: lookups, joins and padding."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import product
 
 import torch
 
 from lockstep.graph import layout
 from lockstep.graph.ir import View
 from lockstep.passes.emitter import Emitter
+from lockstep.passes.rules.pointwise import clamp, converted, sigmoid
 from lockstep.passes.rules.registry import rule
-from lockstep.passes.terms import Decline, Operand, Term, as_term, broadcast, constant, gather, position, where
+from lockstep.passes.rules.shapes import narrow, running_total
+from lockstep.passes.terms import Decline, Operand, Term, broadcast, constant, gather, position, where
 
 
-def _indexed(out: Emitter, view: View, indices: Sequence[Term | None], wraps: bool) -> tuple[View, Term]:
+def indexed(out: Emitter, view: View, indices: Sequence[Term | None], wraps: bool) -> tuple[View, Term]:
     """Advanced indexing: the view to use where every index is 0, and how far the indices move it."""
     used = {dim: index for dim, index in enumerate(indices) if index is not None}
     kept = [dim for dim in range(len(view.shape)) if dim not in used]
@@ -27,8 +31,8 @@ def _indexed(out: Emitter, view: View, indices: Sequence[Term | None], wraps: bo
     return View(view.value, shape, strides, view.offset), shift
 
 
-def _along(out: Emitter, view: View, dim: int, index: Term) -> tuple[View, Term]:
-    """As `_indexed`, for `gather` and `scatter`, whose index has an entry for each element."""
+def along(out: Emitter, view: View, dim: int, index: Term) -> tuple[View, Term]:
+    """As `indexed`, for `gather` and `scatter`, whose index has an entry for each element."""
     if not view.shape or not index.shape:
         raise Decline
     dim %= index.ndim
@@ -36,95 +40,107 @@ def _along(out: Emitter, view: View, dim: int, index: Term) -> tuple[View, Term]
     return View(view.value, index.shape, strides, view.offset), out.index(index, view.shape[dim]) * view.strides[dim]
 
 
-def _one_dim(x: Term, dim: int, index: Term) -> list[Term | None]:
+def one_dim(x: Term, dim: int, index: Term) -> list[Term | None]:
     if not x.ndim:
         raise Decline
     return [*[None] * (dim % x.ndim), index.expand((index.numel,))]
 
 
-def _narrow(view: View, dim: int, start: int, size: int, step: int = 1) -> View:
-    shape, strides = list(view.shape), list(view.strides)
-    shape[dim], strides[dim] = size, strides[dim] * step
-    return View(view.value, tuple(shape), tuple(strides), view.offset + start * view.strides[dim])
-
-
 @rule("embedding")
 def _embedding(out: Emitter, table: Term, ids: Term, *options: object) -> Term:
-    return gather(*_indexed(out, table.view, [ids], wraps=False))
+    return gather(*indexed(out, table.view, [ids], wraps=False))
 
 
-@rule("index.Tensor")
+@rule("index.Tensor", "_unsafe_index")
 def _index(out: Emitter, x: Term, indices: list[Term | None]) -> Term:
-    return gather(*_indexed(out, x.view, indices, wraps=True))
+    return gather(*indexed(out, x.view, indices, wraps=True))
 
 
 @rule("index_select")
 def _index_select(out: Emitter, x: Term, dim: int, index: Term) -> Term:
-    return gather(*_indexed(out, x.view, _one_dim(x, dim, index), wraps=False))
+    return gather(*indexed(out, x.view, one_dim(x, dim, index), wraps=False))
 
 
 @rule("gather")
 def _gather(out: Emitter, x: Term, dim: int, index: Term, sparse_grad: bool = False) -> Term:
-    return gather(*_along(out, x.view, dim, index))
+    return gather(*along(out, x.view, dim, index))
+
+
+def _remapped(view: View, shape: Sequence[int], sources: dict[int, Term]) -> tuple[View, Term]:
+    """As `indexed`, where `sources` gives the index to use along some dimensions, and is known to be in range."""
+    strides = tuple(0 if dim in sources else stride for dim, stride in enumerate(view.strides))
+    shift = sum((source * view.strides[dim] for dim, source in sources.items()), constant(0, torch.int64))
+    return View(view.value, tuple(shape), strides, view.offset), shift
 
 
 @rule("flip")
 def _flip(out: Emitter, x: Term, dims: list[int]) -> Term:
-    view, shift = x.view, constant(0, torch.int64)
-    for dim in dims if x.ndim else []:
-        shift += (x.shape[dim] - 1 - position(x.shape, dim)) * view.strides[dim]
-    flipped = {dim % max(x.ndim, 1) for dim in dims}
-    return gather(view._replace(strides=tuple(0 if d in flipped else s for d, s in enumerate(view.strides))), shift)
+    sources = {dim % x.ndim: x.shape[dim] - 1 - position(x.shape, dim) for dim in dims if x.ndim}
+    return gather(*_remapped(x.view, x.shape, sources))
 
 
-@rule("embedding_dense_backward")
-def _embedding_backward(out: Emitter, grad: Term, ids: Term, rows: int, padding: int, by_frequency: bool) -> Term:
-    if by_frequency:
+@rule("roll")
+def _roll(out: Emitter, x: Term, shifts: list[int], dims: Sequence[int] = ()) -> Term:
+    if not dims or not x.ndim:
         raise Decline
-    target, shift = _indexed(out, out.fresh(constant(0, out.dtype)), [ids], wraps=False)
-    if padding >= 0:
-        grad = where(ids.to(torch.int64).eq(padding).place(range(ids.ndim), grad.ndim), 0, grad)
+    sources: dict[int, Term] = {}
+    for shift, dim in zip(shifts, dims, strict=True):
+        moved = sources.get(dim % x.ndim, position(x.shape, dim)) - shift % x.shape[dim]
+        sources[dim % x.ndim] = where(moved < 0, moved + x.shape[dim], moved)
+    return gather(*_remapped(x.view, x.shape, sources))
+
+
+def _edge_sources(reflect: bool, inner: Sequence[int], outer: Sequence[int], pads: list[int]) -> dict[int, Term]:
+    sources = {}
+    for dim, before in zip(reversed(range(len(inner))), pads[::2], strict=False):
+        source, last = position(outer, dim) - before, inner[dim] - 1
+        sources[dim] = last - abs(last - abs(source)) if reflect else clamp(source, 0, last)
+    return sources
+
+
+def _edge_pad(reflect: bool, out: Emitter, x: Term, pads: list[int]) -> Term:
+    return gather(*_remapped(x.view, out.out.shape, _edge_sources(reflect, x.shape, out.out.shape, pads)))
+
+
+def _edge_pad_backward(reflect: bool, out: Emitter, grad: Term, x: Term, pads: list[int]) -> Term:
+    total = running_total(out, constant(0, out.dtype))
+    target, shift = _remapped(total, grad.shape, _edge_sources(reflect, x.shape, grad.shape, pads))
     return out.filled(out.scatter(target, grad, shift, "add"))
 
 
-@rule("index_put", "_index_put_impl")
-def _index_put(
-    out: Emitter, x: Term, indices: list[Term | None], values: Term, accumulate: bool = False, unsafe: bool = False
-) -> Term:
-    first = indices[0]
-    if len(indices) == 1 and first is not None and first.dtype is torch.bool and not values.ndim and not accumulate:
-        return where(first.place(range(first.ndim), x.ndim), values.to(x.dtype), x)
-    target, shift = _indexed(out, out.fresh(x), indices, wraps=True)
-    values = values.drop(range(values.ndim - len(target.shape)))
-    return out.filled(out.scatter(target, values, shift, "add" if accumulate else None))
+for _mode, _rank in product(("reflection", "replication"), (1, 2, 3)):
+    rule(f"{_mode}_pad{_rank}d")(partial(_edge_pad, _mode == "reflection"))
+    rule(f"{_mode}_pad{_rank}d_backward")(partial(_edge_pad_backward, _mode == "reflection"))
 
 
-@rule("index_add")
-def _index_add(out: Emitter, x: Term, dim: int, index: Term, source: Term, alpha: Operand = 1) -> Term:
-    target, shift = _indexed(out, out.fresh(x), _one_dim(x, dim, index), wraps=False)
-    scaled = source.widened() * as_term(alpha, source.widened().dtype)
-    return out.filled(out.scatter(target, scaled, shift, "add"))
-
-
-@rule("scatter.src", "scatter.value")
-def _scatter(out: Emitter, x: Term, dim: int, index: Term, source: Operand, combine: str | None = None) -> Term:
-    target, shift = _along(out, out.fresh(x), dim, index)
-    values = as_term(source, x.dtype).restride(index.shape, lambda view: view._replace(shape=index.shape))
-    return out.filled(out.scatter(target, values, shift, combine))
-
-
-@rule("scatter_add")
-def _scatter_add(out: Emitter, x: Term, dim: int, index: Term, source: Term) -> Term:
-    return _scatter(out, x, dim, index, source, "add")
-
-
-@rule("cat")
+@rule("cat", takes_empty=True)
 def _cat(out: Emitter, parts: list[Term], dim: int = 0) -> Term:
+    parts = [part for part in parts if part.numel]
+    if len(parts) == 1:  # a cache that starts empty
+        return parts[0]
     whole, start = out.fresh(), 0
     for part in parts:
-        value = out.scatter(_narrow(whole, dim, start, part.shape[dim]), part)
+        value = out.scatter(narrow(whole, dim, start, part.shape[dim]), part)
         whole, start = whole._replace(value=value), start + part.shape[dim]
     return out.filled(whole.value)
+
+
+def _halves(x: Term, dim: int) -> list[Term]:
+    half = x.shape[dim] // 2
+    return [Term.of(narrow(x.view, dim, start, half)).widened() for start in (0, half)]
+
+
+@rule("glu")
+def _glu(out: Emitter, x: Term, dim: int = -1) -> Term:
+    value, gate = _halves(x, dim)
+    return value * sigmoid(gate)
+
+
+@rule("glu_backward")
+def _glu_backward(out: Emitter, grad: Term, x: Term, dim: int) -> Term:
+    value, gate = _halves(x, dim)
+    opened, grad = sigmoid(gate), grad.widened()
+    return _cat(out, [opened * grad, (1 - opened) * opened * value * grad], dim)
 
 
 @rule("stack")
@@ -147,7 +163,7 @@ def _as_strided_scatter(
 def _slice_backward(out: Emitter, grad: Term, shape: list[int], dim: int, start: int, end: int, step: int) -> Term:
     first = slice(start, end, step).indices(shape[dim])[0]
     zeros = out.fresh(constant(0, out.dtype))
-    return out.filled(out.scatter(_narrow(zeros, dim, first, grad.shape[dim], step), grad))
+    return out.filled(out.scatter(narrow(zeros, dim, first, grad.shape[dim], step), grad))
 
 
 @rule("select_backward")
@@ -157,11 +173,11 @@ def _select_backward(out: Emitter, grad: Term, shape: list[int], dim: int, index
 
 
 @rule("constant_pad_nd")
-def _pad(out: Emitter, x: Term, pads: list[int], value: float = 0) -> Term:
-    source, target = x.view, out.fresh(constant(value, out.dtype))
+def _pad(out: Emitter, x: Term, pads: list[int], value: Operand = 0) -> Term:
+    source, target = x.view, out.fresh(converted(out, value, out.dtype))
     for back, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), 1):
         size = x.shape[-back] + min(before, 0) + min(after, 0)
         if size <= 0:
             raise Decline
-        source, target = _narrow(source, -back, max(-before, 0), size), _narrow(target, -back, max(before, 0), size)
+        source, target = narrow(source, -back, max(-before, 0), size), narrow(target, -back, max(before, 0), size)
     return out.filled(out.scatter(target, Term.of(source)))

@@ -1,4 +1,4 @@
-"""Rules for loss functions."""
+"""Rules for the negative log-likelihood loss."""
 
 from __future__ import annotations
 
@@ -12,23 +12,10 @@ from lockstep.passes.terms import Decline, Term, computing_dtype, constant, gath
 NONE, MEAN, SUM = range(3)
 
 
-def _reduced(out: Emitter, losses: Term, reduction: int) -> Term:
+def reduced(out: Emitter, losses: Term, reduction: int) -> Term:
     if reduction == NONE:
         return losses
     return (out.mean if reduction == MEAN else out.sum)(losses).drop(range(losses.ndim))
-
-
-@rule("mse_loss")
-def _mse(out: Emitter, x: Term, target: Term, reduction: int = MEAN) -> Term:
-    dtype = computing_dtype(out.dtype)
-    error = x.to(dtype) - target.to(dtype)
-    return _reduced(out, error * error, reduction)
-
-
-@rule("mse_loss_backward")
-def _mse_backward(out: Emitter, grad: Term, x: Term, target: Term, reduction: int) -> Term:
-    dtype = computing_dtype(out.dtype)
-    return (x.to(dtype) - target.to(dtype)) * (2 / x.numel if reduction == MEAN else 2) * grad.to(dtype)
 
 
 class _Labels:
@@ -63,7 +50,7 @@ def _nll(
     losses = where(labels.ignored, 0, -picked * labels.weight).drop([labels.class_dim])
     if reduction == NONE:
         return losses, total if x.ndim == 1 else constant(0, out.dtype)
-    return _reduced(out, losses, SUM) / total if reduction == MEAN else _reduced(out, losses, SUM), total
+    return reduced(out, losses, SUM) / total if reduction == MEAN else reduced(out, losses, SUM), total
 
 
 @rule("nll_loss_backward", "nll_loss2d_backward")

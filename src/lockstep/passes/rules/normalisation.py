@@ -9,6 +9,7 @@ from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.pointwise import exp, sqrt
 from lockstep.passes.rules.reductions import dims_of, moments
 from lockstep.passes.rules.registry import rule
+from lockstep.passes.rules.shapes import merged, split
 from lockstep.passes.terms import Decline, Term, apply, where
 
 
@@ -87,15 +88,95 @@ def _layer_norm_backward(
     return to_input, out.sum(grad * normalised, rows).drop(rows), out.sum(grad, rows).drop(rows)
 
 
+def _grouped(x: Term, groups: int) -> Term:
+    """With the dimensions batch, group, channel in the group, and then space."""
+    return Term.of(split(x.view, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))).widened()
+
+
+def _by_channel_of(grouped: Term, vector: Term | None) -> Term | None:
+    return vector and Term.of(split(vector.view, grouped.shape[1:3])).place([1, 2], grouped.ndim)
+
+
+@rule("native_group_norm")
+def _group_norm(
+    out: Emitter,
+    x: Term,
+    weight: Term | None,
+    bias: Term | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> tuple[Term, Term, Term]:
+    if x.shape[:2] != (batch, channels):
+        raise Decline
+    x = _grouped(x, groups)
+    dims = range(2, x.ndim)
+    mean, squares = moments(out, x, dims)
+    inverse_std = 1 / sqrt(squares / (area * channels // groups) + eps)
+    result = _affine((x - mean) * inverse_std, _by_channel_of(x, weight), _by_channel_of(x, bias))
+    return merged(out, result), mean.drop(dims), inverse_std.drop(dims)
+
+
+@rule("native_group_norm_backward")
+def _group_norm_backward(
+    out: Emitter,
+    grad: Term,
+    x: Term,
+    mean: Term,
+    inverse_std: Term,
+    weight: Term | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    wanted: list[bool],
+) -> tuple[Term | None, ...]:
+    if x.shape[:2] != (batch, channels):
+        raise Decline
+    grad, x = _grouped(grad, groups), _grouped(x, groups)
+    mean, inverse_std = (each.widened().place([0, 1], x.ndim) for each in (mean, inverse_std))
+    normalised, weight = (x - mean) * inverse_std, _by_channel_of(x, weight)
+    # Sums over space serve all three gradients.
+    sums = [out.sum(each, range(3, x.ndim)) for each in (grad * normalised, grad)]
+    along, offset = (out.mean(_affine(each, weight, None), [2]) / area for each in sums)
+    to_input = (_affine(grad, weight, None) - offset - normalised * along) * inverse_std
+    to_parameters = [Term.of(out.store(out.sum(each, [0])).value.flat()) for each in sums]
+    return merged(out, to_input) if wanted[0] else None, *to_parameters
+
+
+def _across(v: Term, g: Term, dim: int) -> list[int]:
+    if g.ndim != v.ndim:
+        raise Decline
+    return [each for each in range(v.ndim) if each != dim % v.ndim]
+
+
+@rule("_weight_norm_interface")
+def _weight_norm(out: Emitter, v: Term, g: Term, dim: int = 0) -> tuple[Term, Term]:
+    v = v.widened()
+    norm = sqrt(out.sum(v * v, _across(v, g, dim)))
+    return v * (g.to(v.dtype) / norm), norm
+
+
+@rule("_weight_norm_interface_backward")
+def _weight_norm_backward(out: Emitter, grad: Term, v: Term, g: Term, norm: Term, dim: int) -> tuple[Term, Term]:
+    grad, v, norm = grad.widened(), v.widened(), norm.widened()
+    to_g = out.sum(grad * v, _across(v, g, dim)) / norm
+    return (grad - v * (to_g / norm)) * (g.to(v.dtype) / norm), to_g
+
+
 def _per_channel(x: Term, *vectors: Term | None) -> list[Term | None]:
     return [vector and vector.place([1], x.ndim).to(x.dtype) for vector in vectors]
 
 
 def _other_dims(x: Term) -> list[int]:
+    if not x.numel:
+        raise Decline
     return [dim for dim in range(x.ndim) if dim != 1]
 
 
-@rule("native_batch_norm")
+@rule("native_batch_norm", takes_empty=True)  # out of training, the statistics that it returns are empty
 def _batch_norm(
     out: Emitter,
     x: Term,
@@ -122,7 +203,7 @@ def _batch_norm(
     return _affine((x - mean) * inverse_std, weight, bias), *(term.drop(dims) for term in (mean, inverse_std, *running))
 
 
-@rule("native_batch_norm_backward")
+@rule("native_batch_norm_backward", takes_empty=True)
 def _batch_norm_backward(
     out: Emitter,
     grad: Term,

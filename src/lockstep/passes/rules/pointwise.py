@@ -30,14 +30,57 @@ def sigmoid(x: Term) -> Term:
     return 1 / (1 + exp(-x))
 
 
-def _clamp(x: Term, low: Operand | None = None, high: Operand | None = None) -> Term:
+def clamp(x: Term, low: Operand | None = None, high: Operand | None = None) -> Term:
     x = x if low is None else apply("max", x, low)
     return x if high is None else apply("min", x, high)
 
 
-def _lerp(start: Term, end: Term, weight: Term) -> Term:
+def lerp(start: Term, end: Term, weight: Term) -> Term:
     small = abs(weight) < 0.5
     return where(small, start, end) + where(small, weight, weight - 1) * (end - start)
+
+
+def converted(out: Emitter, value: Operand, dtype: torch.dtype) -> Term:
+    """A value to fill with. Eager raises if a number, or a 0-dim tensor that stands for one, overflows the dtype."""
+    if (
+        isinstance(value, Term)
+        and not value.shape
+        and dtype is not torch.bool
+        and value.dtype not in (dtype, torch.bool)
+    ):
+        info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+        number = value.to(torch.float64)
+        fits = (number >= info.min) & (number <= info.max)
+        if dtype is not torch.float64:
+            out.require(
+                fits | ~(abs(number) < math.inf) if dtype.is_floating_point else fits, f"a number overflows {dtype}"
+            )
+    return as_term(value, dtype)
+
+
+def _shift(op: str, x: Term, count: Term) -> Term:
+    """Eager defines a count that is negative or too large as shifting everything out."""
+    bits = torch.iinfo(x.dtype).bits
+    gone = 0 if op == "shl" else -(x < 0).to(x.dtype)
+    return where((count >= 0) & (count < bits), apply(op, x, count & (bits - 1)), gone)
+
+
+def _log_add_exp(a: Term, b: Term) -> Term:
+    return where(a.eq(b) & abs(a).eq(math.inf), a, apply("max", a, b) + _softplus(-abs(a - b)))
+
+
+def _x_log_y(log: str, x: Term, y: Term) -> Term:
+    return where(x.eq(0) & y.eq(y), 0, x * apply(log, y))
+
+
+def _ignoring_nan(op: str, a: Term, b: Term) -> Term:
+    return where(a.ne(a), b, where(b.ne(b), a, apply(op, a, b)))
+
+
+def _log_sigmoid_backward(grad: Term, x: Term, buffer: Term) -> Term:
+    """Computing `buffer` again is cheaper than keeping it."""
+    small = exp(-abs(x))
+    return where(x < 0, 1, small) / (1 + small) * grad
 
 
 def _sign(x: Term) -> Term:
@@ -88,7 +131,7 @@ def _nan_to_num(out: Emitter, x: Term, nan: Any = None, posinf: Any = None, negi
 
 
 # Tensors and numbers arrive as terms of the dtype in which eager computes. Defaults stay plain numbers.
-_FORMULAS: dict[str, Callable[..., Term]] = {
+_FORMULAS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
@@ -102,26 +145,39 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "frac": lambda x: x - apply("trunc", x),
     "addcmul": lambda x, a, b, value=1: x + a * value * b,
     "addcdiv": lambda x, a, b, value=1: x + a * value / b,
-    "lerp": _lerp,
+    "lerp": lerp,
     "maximum": partial(apply, "max"),
     "minimum": partial(apply, "min"),
-    "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "clamp": clamp,
+    "clamp_min": clamp,
+    "clamp_max": lambda x, high: clamp(x, None, high),
     "bitwise_and": partial(apply, "and"),
     "bitwise_or": partial(apply, "or"),
     "bitwise_xor": partial(apply, "xor"),
     "bitwise_not": partial(apply, "not"),
-    "relu": lambda x: _clamp(x, 0),
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__", "__ilshift__"), partial(_shift, "shl")),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__", "__irshift__"), partial(_shift, "shr")),
+    "fmax": partial(_ignoring_nan, "max"),
+    "fmin": partial(_ignoring_nan, "min"),
+    "xlogy": partial(_x_log_y, "log"),
+    "special_xlog1py": partial(_x_log_y, "log1p"),
+    "logaddexp": _log_add_exp,
+    "heaviside": lambda x, at_zero: where(x.eq(0), at_zero, (x > 0).to(x.dtype)),
+    "native_dropout_backward": lambda grad, mask, scale: grad * mask * scale,
+    "_prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
+    "_prelu_kernel_backward": lambda grad, x, slope: (where(x > 0, grad, grad * slope), where(x > 0, 0, x * grad)),
+    "log_sigmoid_forward": lambda x: (clamp(x, None, 0) - _softplus(-abs(x)), exp(-abs(x))),
+    "log_sigmoid_backward": _log_sigmoid_backward,
+    "relu": lambda x: clamp(x, 0),
     "threshold": lambda x, limit, value: where(x <= limit, value, x),
     "threshold_backward": lambda grad, x, limit: where(x <= limit, 0, grad),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "leaky_relu_backward": lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope),
-    "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
+    "hardtanh": lambda x, low=-1, high=1: clamp(x, low, high),
     "hardtanh_backward": lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad),
-    "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
+    "hardsigmoid": lambda x: clamp(x + 3, 0, 6) / 6,
     "hardsigmoid_backward": lambda grad, x: where((x > -3) & (x < 3), grad * (1 / 6), 0),
-    "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * clamp(x + 3, 0, 6) / 6,
     "hardswish_backward": lambda grad, x: where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad)),
     "sigmoid": sigmoid,
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
@@ -141,6 +197,7 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     **{name: partial(apply, name) for name in ("sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
     **{name: partial(apply, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot")},
     **{name: partial(apply, name) for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc")},
+    "lgamma": partial(apply, "lgamma"),
 }
 _FLAGS = {"leaky_relu_backward": 3, "elu_backward": 4}  # positions of bools that choose a formula
 
@@ -153,7 +210,7 @@ def _computing(out: Emitter, *operands: Any) -> torch.dtype:
     return computing_dtype(torch.promote_types(out.dtype, promoted_dtype(*tensors)))
 
 
-def _by_formula(formula: Callable[..., Term], flag: int | None, out: Emitter, *args: Any, **kwargs: Any) -> Term:
+def _by_formula(formula: Callable[..., Any], flag: int | None, out: Emitter, *args: Any, **kwargs: Any) -> Any:
     dtype = _computing(out, *args)
 
     def convert(operand: Any) -> Any:
@@ -188,9 +245,19 @@ def _isnan(out: Emitter, x: Term) -> Term:
     return x.widened().ne(x.widened())
 
 
-@rule("isinf")
-def _isinf(out: Emitter, x: Term) -> Term:
-    return abs(x.widened()).eq(math.inf) if x.dtype.is_floating_point else x.ne(x)
+def _is_infinite(sign: Callable[[Term], Term], out: Emitter, x: Term) -> Term:
+    return sign(x.widened()).eq(math.inf) if x.dtype.is_floating_point else x.ne(x)
+
+
+rule("isinf")(partial(_is_infinite, abs))
+rule("isposinf")(partial(_is_infinite, lambda x: x))
+rule("isneginf")(partial(_is_infinite, lambda x: -x))
+
+
+@rule("_assert_async")
+def _assert(out: Emitter, condition: Term, message: str = "") -> tuple[()]:
+    out.require(condition.to(torch.bool), "an assertion fails")
+    return ()
 
 
 @rule("where.self", "where.self_out")
@@ -200,7 +267,7 @@ def _where(out: Emitter, condition: Term, chosen: Term, otherwise: Term) -> Term
 
 @rule("masked_fill")
 def _masked_fill(out: Emitter, x: Term, mask: Term, value: Operand) -> Term:
-    return where(mask.to(torch.bool), as_term(value, x.dtype), x)
+    return where(mask.to(torch.bool), converted(out, value, x.dtype), x)
 
 
 def _division_operands(out: Emitter, a: Operand, b: Operand) -> tuple[Term, Term]:
@@ -226,7 +293,9 @@ def _divide(out: Emitter, a: Operand, b: Operand, rounding_mode: str | None = No
     lower = _signs_differ(remainder, y).to(x.dtype)
     if not x.dtype.is_floating_point:
         return x / y - lower
-    return where(y.eq(0), x / y, apply("round", (x - remainder) / y - lower))
+    quotient = (x - remainder) / y - lower  # a whole number but for rounding
+    floor = apply("floor", quotient)
+    return where(y.eq(0), x / y, where(quotient.eq(0), x / y * 0, floor + (quotient - floor > 0.5).to(x.dtype)))
 
 
 rule("floor_divide")(partial(_divide, rounding_mode="floor"))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.pointwise import sqrt
 from lockstep.passes.rules.registry import rule
-from lockstep.passes.terms import Decline, Term, apply, constant, position, where
+from lockstep.passes.terms import Decline, Operand, Term, apply, constant, fixed, position, where
 
 Dims = int | Sequence[int] | None
 
@@ -43,8 +44,28 @@ rule("sum")(partial(_accumulate, "add"))
 rule("prod")(partial(_accumulate, "mul"))
 rule("amax", "max.default")(partial(_accumulate, "max"))
 rule("amin", "min.default")(partial(_accumulate, "min"))
-rule("any")(partial(_truth, "or"))
-rule("all")(partial(_truth, "and"))
+rule("any", "_is_any_true")(partial(_truth, "or"))
+rule("all", "_is_all_true")(partial(_truth, "and"))
+
+
+@rule("aminmax")
+def _min_and_max(out: Emitter, x: Term, **options: Any) -> tuple[Term, Term]:
+    return _accumulate("min", out, x, **options), _accumulate("max", out, x, **options)
+
+
+@rule("nansum")
+def _sum_of_numbers(out: Emitter, x: Term, *args: Any, **options: Any) -> Term:
+    return _accumulate("add", out, where(x.widened().ne(x.widened()), 0, x), *args, **options)
+
+
+@rule("count_nonzero")
+def _count_nonzero(out: Emitter, x: Term, dim: Dims = None) -> Term:
+    return _accumulate("add", out, x.to(torch.bool), dim)
+
+
+@rule("dot")
+def _dot(out: Emitter, left: Term, right: Term) -> Term:
+    return out.sum(left.widened() * right.widened()).drop([0])
 
 
 @rule("mean")
@@ -78,25 +99,32 @@ def moments(out: Emitter, x: Term, dims: Sequence[int]) -> tuple[Term, Term]:
 
 @rule("var_mean.correction")
 def _var_mean(
-    out: Emitter, x: Term, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+    out: Emitter, x: Term, dim: Dims = None, correction: Operand | None = None, keepdim: bool = False
 ) -> tuple[Term, Term]:
     dims = dims_of(x, dim)
-    mean, squares = moments(out, x.widened(), dims)
-    freedom = x.numel // mean.numel - (1 if correction is None else correction)
+    mean, squares = moments(out, x.to(torch.float64), dims)  # as eager does, so that the squares don't overflow
+    freedom = x.numel // mean.numel - (1 if correction is None else fixed(correction))
     if freedom <= 0:
         raise Decline  # eager warns
     return _shaped(squares / freedom, dims, keepdim), _shaped(mean, dims, keepdim)
 
 
-rule("var.correction")(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
-rule("std.correction")(lambda *args, **kwargs: sqrt(_var_mean(*args, **kwargs)[0]))
+@rule("std_mean.correction")
+def _std_mean(*args: Any, **options: Any) -> tuple[Term, Term]:
+    variance, mean = _var_mean(*args, **options)
+    return sqrt(variance), mean
 
 
-@rule("linalg_vector_norm")
+rule("var.correction")(lambda *args, **options: _var_mean(*args, **options)[0])
+rule("std.correction")(lambda *args, **options: _std_mean(*args, **options)[0])
+
+
+@rule("linalg_vector_norm", "norm")
 def _norm(
-    out: Emitter, x: Term, order: float = 2, dim: Dims = None, keepdim: bool = False, dtype: object = None
+    out: Emitter, x: Term, order: Operand | None = 2, dim: Dims = None, keepdim: bool = False, dtype: object = None
 ) -> Term:
     dims, x = dims_of(x, dim), x.to(out.dtype).widened()
+    order = 2 if order is None else fixed(order)
     if order == 0:
         norm = out.sum(x.ne(0).to(x.dtype), dims)
     elif math.isinf(order):

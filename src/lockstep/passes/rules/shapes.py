@@ -1,0 +1,33 @@
+"""Slicing and reshaping that several families of rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lockstep.graph import layout
+from lockstep.graph.ir import Value, View
+from lockstep.passes.emitter import Emitter
+from lockstep.passes.terms import Term, computing_dtype
+
+
+def narrow(view: View, dim: int, start: int, size: int, step: int = 1) -> View:
+    shape, strides = list(view.shape), list(view.strides)
+    shape[dim], strides[dim] = size, strides[dim] * step
+    return View(view.value, tuple(shape), tuple(strides), view.offset + start * view.strides[dim])
+
+
+def split(view: View, shape: Sequence[int]) -> View:
+    """`view` with some dimensions each cut into several, which strides can always express."""
+    result = layout.reshape(view, shape)
+    assert result is not None
+    return result
+
+
+def merged(out: Emitter, term: Term) -> Term:
+    """The call's result, from a term whose shape is a `split` of the result's."""
+    return out.filled(out.store(term, split(out.fresh(), term.shape)).value)
+
+
+def running_total(out: Emitter, start: Term) -> View:
+    """As `Emitter.fresh`, for scatters that combine. A 16-bit float is held as float32 and rounded once, at the end."""
+    return out.store(start, View(Value(computing_dtype(out.dtype), out.out.value.size), *out.out[1:]))
