@@ -72,7 +72,10 @@ class Recorder(torch_private.DispatchMode):
                 if calls is None:
                     return self._record(op, args, kwargs)
                 results = [self._record(*call) for call in calls]
-                return results if torch_private.schema_of(op).returns else None
+                if torch_private.schema_of(op).returns:
+                    return results
+                torch_private.bump_versions(list(args[0]))  # eager leaves this to the calls that it splits into
+                return None
             case _Kind.METADATA:
                 return op(*args, **kwargs)
             case _Kind.COMPOSITE:
