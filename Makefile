@@ -1,16 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test gate
 
 demo: .venv/demo-installed
-	$(BIN)/lockstep converge --steps 100 --out runs/demo
+	$(BIN)/lockstep converge --steps 300 --out runs/demo
 
 test: .venv/test-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+gate: .venv/test-installed
+	$(BIN)/lockstep bench --only small_mlp,llama --backend fuse --rounds 2 --expected .ci/expected.csv --out runs/gate $(GATE_FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
