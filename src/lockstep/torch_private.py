@@ -11,7 +11,13 @@ import torch.utils._python_dispatch
 # Lowering and programs
 
 Operator = torch._ops.OpOverload
-DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+
+
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise each call is wrapped to keep torch.compile out, and the first imports all of it."""
+        return False
 
 
 def schema_of(op: Operator) -> torch.FunctionSchema:
