@@ -60,9 +60,9 @@ class Scalar(NamedTuple):
 
 
 class Live(NamedTuple):
-    """Of a matrix of `rows` x `width`, only the first `count` rows matter. The others hold anything."""
+    """Of a matrix of `rows` x `width`, only the first `length` rows matter. The others hold anything."""
 
-    count: Value
+    length: Value
     rows: int
     width: int
     summed: bool = False  # in a product, the rows are what is summed over

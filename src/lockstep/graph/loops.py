@@ -153,7 +153,7 @@ class Loop:
         read = [view.value for view in (*self.loads, *self.gathers) if view.value is not POSITION]
         if isinstance(self.action, Scatter):
             read.append(self.action.target.value)
-        return [*read, self.live.count] if self.live else read
+        return [*read, self.live.length] if self.live else read
 
     @property
     def defines(self) -> list[Value]:
@@ -182,7 +182,7 @@ class Matmul:
 
     @property
     def reads(self) -> list[Value]:
-        return [self.left.value, self.right.value, *([self.live.count] if self.live else [])]
+        return [self.left.value, self.right.value, *([self.live.length] if self.live else [])]
 
     @property
     def defines(self) -> list[Value]:

@@ -8,7 +8,7 @@ that don't touch are separate pieces too, so that running backward through one d
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,7 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from lockstep import torch_private
+from lockstep.errors import Unsupported
 from lockstep.trace.ir import Call, Node, TensorVar, Trace
 from lockstep.trace.replay import Replay
 
@@ -75,15 +76,15 @@ class Piece:
     outputs: tuple[Edge, ...]
 
 
-def reachable(roots: Sequence[Edge]) -> list[Any]:
-    """The nodes behind `roots`, other than leaves, in the order in which they were made."""
+def reachable(roots: Sequence[Edge], stops: Container[Edge]) -> list[Any]:
+    """The nodes between `roots` and the leaves or `stops`, in the order in which they were made."""
     seen: dict[Any, None] = {}
     pending = [node for node, _ in roots]
     while pending:
         node = pending.pop()
         if node is not None and node not in seen and not is_leaf(node):
             seen[node] = None
-            pending += [following for following, _ in node.next_functions]
+            pending += [edge[0] for edge in node.next_functions if edge not in stops]
     return sorted(seen, key=torch_private.sequence_number)
 
 
@@ -91,14 +92,22 @@ def is_leaf(node: Any) -> bool:
     return hasattr(node, "variable")
 
 
-def cut(results: Sequence[Edge], next_sequence_numbers: Sequence[int]) -> list[Piece]:
-    """Pieces in an order in which each one's inputs come before it."""
-    nodes = reachable(results)
-    step = {node: bisect_right(next_sequence_numbers, torch_private.sequence_number(node)) for node in nodes}
+def cut(results: Sequence[Edge], aliases: Mapping[Edge, Edge], next_sequence_numbers: Sequence[int]) -> list[Piece]:
+    """Pieces in an order in which each one's inputs come before it.
+
+    `aliases` gives the base of each view that is made outside the pieces. They may take one as an input.
+    """
+
+    def step(node: Any) -> int:
+        return -1 if is_leaf(node) else bisect_right(next_sequence_numbers, torch_private.sequence_number(node))
+
+    nodes = reachable(results, aliases)
     links = [(node, edge) for node in nodes for edge in node.next_functions if edge[0] is not None]
-    escaping = set(results)
-    cuts = sorted({step[edge[0]] for _, edge in links if edge in escaping})
-    level = {node: bisect_left(cuts, step[node]) for node in nodes}
+    escaping = {*results, *aliases}
+    cuts = sorted({step(edge[0]) for _, edge in links if edge in escaping})
+    level = {node: bisect_left(cuts, step(node)) for node in nodes}
+    if any(edge in aliases and step(edge[0]) == step(node) for node, edge in links):
+        raise Unsupported("one call both makes and uses a result that shares memory with another")
 
     leader = {node: node for node in nodes}
 
@@ -118,7 +127,7 @@ def cut(results: Sequence[Edge], next_sequence_numbers: Sequence[int]) -> list[P
     for node, edge in links:
         if level.get(edge[0]) != level[node]:
             inputs[find(node)][edge] = None
-            if not is_leaf(edge[0]):
+            if not is_leaf(edge[0]) and edge not in aliases:
                 outputs[find(edge[0])][edge] = None
     return [Piece(tuple(inputs[piece]), tuple(outputs[piece])) for piece in inputs]
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +17,19 @@ from lockstep.lower.numbers import Numbers, Symbol
 from lockstep.lower.recorder import Recorder
 from lockstep.lower.stand_ins import require_plain
 from lockstep.trace import ir as trace_ir
-from lockstep.trace.ir import NumberVar, TensorType, TensorVar, Trace
+from lockstep.trace.ir import Mode, NumberVar, TensorType, TensorVar, Trace
+from lockstep.trace.replay import in_mode
+
+
+@contextmanager
+def fresh_modes() -> Iterator[None]:
+    """Whatever the caller's modes, with no real weight in autocast's cache before and no stand-in after."""
+    torch.clear_autocast_cache()
+    try:
+        with in_mode(Mode(grad=True)):
+            yield
+    finally:
+        torch.clear_autocast_cache()
 
 
 class Rehearsal(LoggingReplay):

@@ -51,7 +51,7 @@ def _find(graph: Graph, loss: Op) -> _Region | None:
     for node in graph.nodes:
         for value in (*node.reads, *node.defines):
             touching[value].append(node)
-    region = _Region(*scores.shape, (labels, ignored))
+    region = _Region(scores.shape[0], scores.shape[1], (labels, ignored))
     pending, outside = [scores.value], graph.given | graph.escaping
     while pending:
         value = pending.pop()
@@ -160,7 +160,7 @@ def _rewrite(nodes: tuple[Node, ...], region: _Region, loss: Op) -> list[Node]:
     at_loss = nodes.index(loss)
     made += [node for node in nodes[:at_loss] if node not in region.nodes]
     skipped = emit(aten.eq.Scalar, layout.new_dense(torch.bool, labels.shape), labels, ignored)
-    made.append(Partition(skipped.value, order.value, rank.value, live.count, loss.where))
+    made.append(Partition(skipped.value, order.value, rank.value, live.length, loss.where))
     for node in (*(node for node in nodes[:at_loss] if node in region.nodes), *nodes[at_loss:]):
         if isinstance(node, Op) and node in region.nodes:
             convert(node)

@@ -13,9 +13,10 @@ from lockstep import torch_private
 from lockstep.errors import Rerun, Unsupported
 from lockstep.graph import schema
 from lockstep.graph.ir import Op, Value
-from lockstep.lower.history import Piece
+from lockstep.lower.history import Edge, Piece
 from lockstep.lower.interface import ANCHOR, Result
-from lockstep.lower.lowering import Lowered, PendingBackward
+from lockstep.lower.lowering import Lowered
+from lockstep.lower.pending import PendingBackward
 from lockstep.passes import partition
 from lockstep.program.repeat import RepeatableCall
 from lockstep.trace.ir import Number, Program, TensorType, Trace
@@ -38,9 +39,7 @@ class DifferentiableProgram:
         self._draws = any(isinstance(node, Op) and schema.draws_random_numbers(node.op) for node in graph.nodes)
 
         known, pending = partition.forward_values(graph), self.pending
-        fullest = [
-            pending.lower_backward(p, list(map(pending.tangent_type, p.outputs)), ()).graph for p in pending.pieces
-        ]
+        fullest = [pending.lower(p, list(map(pending.tangent_type, p.outputs)), ())[0] for p in pending.pieces]
         read = [[v for node in backward.nodes for v in node.reads if v in known] for backward in fullest]
         # Memory that the caller can reach may be saved as it is only if eager saves it too: then writing to it is an
         # error either way. It is saved even if it isn't needed, so that it is the same error.
@@ -74,17 +73,20 @@ class DifferentiableProgram:
         call = RepeatableCall(self.trace, self.pending, tensors, before, numbers, random_state)
         pending, results = self.pending, outputs[: len(self.pending.outputs)]
         carriers = {edge: tensors[position] for edge, position in pending.leaves.items()}
+
+        def carrier(edge: Edge) -> torch.Tensor:
+            if edge not in carriers:
+                base, shape, strides, offset = pending.aliases[edge]
+                carriers[edge] = carriers[base].as_strided(shape, strides, carriers[base].storage_offset() + offset)
+            return carriers[edge]
+
         with torch.enable_grad():
             for node in self._nodes:
-                made = _CompiledBackward.apply(
-                    (node, call, outputs), *[carriers[edge] for edge in node.piece.inputs] or [ANCHOR]
-                )
+                inputs = list(map(carrier, node.piece.inputs)) or [ANCHOR]
+                made = _CompiledBackward.apply((node, call, outputs), *inputs)
                 carriers.update(zip(node.piece.outputs, made, strict=True))
             for edge, position in pending.results.items():
-                results[position] = carriers[edge]
-            for position, (where, shape, strides, offset) in pending.views.items():
-                base = [*tensors, *results][where]
-                results[position] = base.as_strided(shape, strides, base.storage_offset() + offset)
+                results[position] = carrier(edge)
         return results[: len(self.trace.outputs)]
 
 
@@ -142,7 +144,7 @@ class _Piece:
                 self.programs[key] = self._compile(key)
         program = self.programs.get(key)
         try:
-            return program and program([*defined, *saved], numbers)
+            return None if program is None else program([*defined, *saved], numbers)
         except Rerun:
             return None
 
@@ -153,9 +155,9 @@ class _Piece:
             for kind, each in zip(self._types, strides, strict=True)
         ]
         try:
-            lowered = owner.pending.lower_backward(self.piece, tangents, self.saved)
-            graph, _ = partition.recompute(owner.graph, lowered.graph, set(self.saved))
-            return owner.compiler(replace(lowered, graph=graph)) if owner.pending.pinned == owner.pinned else None
+            graph, interface = owner.pending.lower(self.piece, tangents, self.saved)
+            graph, _ = partition.recompute(owner.graph, graph, set(self.saved))
+            return owner.compiler(Lowered(graph, interface)) if owner.pending.pinned == owner.pinned else None
         except Unsupported:
             return None
 

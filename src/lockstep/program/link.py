@@ -61,9 +61,9 @@ class Linked:
         arguments += [self.address(*buffer) for buffer in node.buffers]
         units, grain = kernel.schedule.split(node.length, node.bands)
         if node.live:
-            arguments[0] = (self._word(node.live.count), 0)
+            arguments[0] = (self._word(node.live.length), 0)
             if not node.bands:
-                return Entry(kernel.address, units // node.length, grain, arguments, self._word(node.live.count))
+                return Entry(kernel.address, units // node.length, grain, arguments, self._word(node.live.length))
         return Entry(kernel.address, units, grain, arguments)
 
     def _word(self, number: Value) -> int:
@@ -74,7 +74,7 @@ class Linked:
         addresses = [self.address(view.value, view.offset) for view in (node.left, node.right, node.out)]
         arguments = [*addresses, *_plain(*words)]
         if node.live:
-            arguments[blas.DEPTH if node.live.summed else blas.ROWS] = (self._word(node.live.count), 0)
+            arguments[blas.DEPTH if node.live.summed else blas.ROWS] = (self._word(node.live.length), 0)
         return Entry(routines.matmul(node.out.dtype).address, units, grain, arguments)
 
     def _bernoulli(self, node: Bernoulli) -> Entry:

@@ -9,7 +9,7 @@ import torch
 from lockstep import torch_private
 from lockstep.lower import history
 from lockstep.lower.history import Edge, Piece
-from lockstep.lower.lowering import PendingBackward
+from lockstep.lower.pending import PendingBackward
 from lockstep.trace.ir import Number, Trace
 
 

@@ -1,0 +1,106 @@
+"""What lowering keeps of a trace whose results still need `backward()`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from lockstep import torch_private
+from lockstep.errors import Unsupported
+from lockstep.graph import layout
+from lockstep.graph.ir import Graph, Value, View
+from lockstep.lower import history
+from lockstep.lower.history import Edge, EdgeName, Piece
+from lockstep.lower.interface import Interface, Results
+from lockstep.lower.rehearsal import Rehearsal, fresh_modes
+from lockstep.trace.ir import NumberVar, TensorType
+
+
+class Alias(NamedTuple):
+    """A result that is a view of an input or of another result."""
+
+    base: Edge
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+class PendingBackward:
+    """The stand-ins' autograd graph, kept so that its backward can be lowered for whichever gradients arrive.
+
+    An alias is remade from its base with autograd watching, so that a write to one still changes the history of all.
+    `outputs` are the trace's, followed by the bases that aren't among them.
+    """
+
+    def __init__(self, rehearsal: Rehearsal, outputs: list[torch.Tensor | View], live: list[torch.Tensor]) -> None:
+        self._rehearsal = rehearsal
+        self.outputs = list(outputs)
+        self.leaves = {history.edge_of(tensor): n for n, tensor in enumerate(rehearsal.inputs) if tensor.requires_grad}
+        positions = {id(output): position for position, output in enumerate(outputs)}
+        self.results = {history.edge_of(tensor): positions[id(tensor)] for tensor in live}
+        self.aliases: dict[Edge, Alias] = {}
+        escaping = [*rehearsal.inputs, *(output for output in outputs if isinstance(output, torch.Tensor))]
+        sharers = Counter(map(torch_private.storage_id, escaping))
+        for tensor in live:
+            base = torch_private.base_of(tensor)
+            if base is not None and base.requires_grad and sharers[torch_private.storage_id(base)] > 1:
+                self._add_alias(tensor, base)
+        bases = {edge: alias.base for edge, alias in self.aliases.items()}
+        roots = [edge for edge in self.results if edge not in bases]
+        self.pieces = list(map(self._without_lost_leaves, history.cut(roots, bases, rehearsal.next_sequence_numbers)))
+        self.names: dict[Edge, EdgeName] = {edge: name for name, edge in reversed(rehearsal.edges.items())}
+
+    def _add_alias(self, view: torch.Tensor, base: torch.Tensor) -> None:
+        edge = history.edge_of(base)
+        if edge not in self.leaves and edge not in self.results:
+            if base.is_leaf:
+                raise Unsupported("a result is a view of a new leaf", self._rehearsal.builder.where)
+            self.results[edge] = len(self.outputs)
+            self.outputs.append(base)
+        offset = int(view.storage_offset() - base.storage_offset())
+        self.aliases[history.edge_of(view)] = Alias(edge, tuple(view.shape), view.stride(), offset)
+
+    def _without_lost_leaves(self, piece: Piece) -> Piece:
+        """Nothing can see the gradient of a leaf that the trace made and didn't return."""
+        lost = [edge for edge in piece.inputs if history.is_leaf(edge[0]) and edge not in self.leaves]
+        if any(node.variable is output for node, _ in lost for output in self.outputs):
+            reason = "a result is computed from a new leaf that is also returned"
+            raise Unsupported(reason, self._rehearsal.builder.where)
+        return Piece(tuple(edge for edge in piece.inputs if edge not in lost), piece.outputs)
+
+    @property
+    def pinned(self) -> tuple[NumberVar, ...]:
+        return tuple(self._rehearsal.pinned)
+
+    def tangent_type(self, edge: Edge) -> TensorType:
+        """How the gradient for a piece's output is expected to arrive."""
+        shape, dtype, device = torch_private.gradient_metadata(*edge)
+        result = self.outputs[self.results[edge]] if edge in self.results else None
+        order = layout.memory_order(result.stride()) if isinstance(result, torch.Tensor) else None
+        return TensorType(shape, layout.dense_strides(shape, order), dtype, device, False)
+
+    def lower(
+        self, piece: Piece, tangents: Sequence[TensorType | None], saved: Sequence[Value]
+    ) -> tuple[Graph, Interface]:
+        """A graph from the defined tangents and `saved` to a gradient, or None, for each of the piece's inputs.
+
+        It still reads the forward's values wherever eager's backward would, whether they are among `saved` or not.
+        """
+        rehearsal = self._rehearsal
+        with fresh_modes():
+            stand_ins = [None if kind is None else rehearsal.stand_in(kind) for kind in tangents]
+            defined = [tensor for tensor in stand_ins if tensor is not None]
+            values = [rehearsal.stand_ins.memory(tensor).value for tensor in defined]
+            try:
+                with rehearsal.recorder:
+                    grads = history.backward_through(piece, stand_ins)
+            except RuntimeError as error:
+                raise Unsupported(str(error).partition("\n")[0], rehearsal.builder.where) from error
+            results = Results(rehearsal.stand_ins, defined, (), len(saved))
+            positions = tuple(None if grad is None else results.position(grad) for grad in grads)
+            return rehearsal.take_graph([*values, *saved], {}, results.buffers), Interface(
+                tuple(results.made), positions
+            )
