@@ -17,7 +17,8 @@ from lockstep.capture.interpreter.iterators import ITEMS, KEYS, VALUES
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.recording import Fresh, Recording
 from lockstep.capture.registry import Break
-from lockstep.capture.script import is_mutable_class, underlying
+from lockstep.capture.script import is_mutable_class
+from lockstep.capture.steps import underlying
 from lockstep.capture.values import SCALARS, is_constant
 
 IDENTITY_HASHES: list[Any] = [object.__hash__, enum.Enum.__hash__]
@@ -103,7 +104,7 @@ def as_key(rec: Recording, key: Any, container: Any = None) -> Any:
 
 def fetch(rec: Recording, mapping: Any, key: Any) -> Any:
     """`mapping[key]`, or MISSING."""
-    view = keyed_view(rec, mapping)
+    view = rec.views.get(id(mapping)) or keyed_view(rec, mapping)
     if id(key) in rec.symbols or type(key) is not str:
         symbol = rec.varying(key)
         if view and view.entry is None and symbol and symbol.ref:
@@ -310,8 +311,8 @@ def instance_dict(rec: Recording, obj: Any) -> dict[str, Any] | None:
 
 def lookup(rec: Recording, cls: type, name: str, after: type | None = None) -> Any:
     """What `cls` or a base defines as `name`, or MISSING. With `after`, only the bases that follow it count."""
-    if after is None and (id(cls), name) in rec.lookups:
-        return rec.lookups[id(cls), name]
+    if after is None and (found := rec.lookups.get((id(cls), name), rec)) is not rec:
+        return found
     order = bases_of(rec, cls)
     found = MISSING
     for base in order if after is None else order[order.index(after) + 1 :]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import sys
@@ -9,7 +10,8 @@ import threading
 import time
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lockstep.capture import interrupts, rules
@@ -19,8 +21,9 @@ from lockstep.capture.interpreter.opcodes import NEWEST_VERSION, VERSION
 from lockstep.capture.rebuild import Unbuildable
 from lockstep.capture.recording import PINNED, Lesson, Recording
 from lockstep.capture.registry import Break
-from lockstep.capture.script import MISS, Failure
+from lockstep.capture.script import Failure
 from lockstep.capture.segment import BreakInfo, Segment, Suspended, describe_fault, finish, suspend
+from lockstep.capture.steps import MISS
 from lockstep.errors import EagerWarning, GraphBreak, Location, Rerun
 
 __all__ = ["CallReport", "Dispatcher", "rules"]
@@ -133,7 +136,7 @@ class Dispatcher:
                 continue
             if graph and graph.fallback and segment.cause is None and args is not None:
                 # Replaying a whole call eagerly would only be slower than making it.
-                if segment.script.first_failure(first, args, kwargs) is None:
+                if segment.script.matches(first, args, kwargs):
                     return self._run_eagerly(call, first, args, kwargs)
                 continue
             held = None if segment.interruptible else interrupts.hold()
@@ -170,9 +173,9 @@ class Dispatcher:
 
     def _prepare(self, segment: Segment, call: CallReport, *roots: Any) -> bool:
         """Compile a segment if this is the first call to match it."""
-        if segment.script.first_failure(*roots) is not None:
+        if not segment.script.matches(*roots):
             return False
-        with _compiling:
+        with _compiling, _no_collection():
             if segment.run is not None:
                 return True
             started, graph = time.perf_counter(), segment.graph
@@ -218,7 +221,8 @@ class Dispatcher:
             if self.changes[lesson] == CHANGES_BEFORE_BREAK:
                 self.lessons.add(lesson)
                 position.credit, position.variants = RECORDINGS, []
-        state = self._record(position, call, start, reason, first, args, kwargs)
+        with _no_collection():
+            state = self._record(position, call, start, reason, first, args, kwargs)
         position.credit -= new_call
         position.recorded_in_call = 1 if new_call else position.recorded_in_call + 1
         position.latest_call = call.number
@@ -349,6 +353,18 @@ def _unwind(frames: list[Frame]) -> None:
     machine = Machine(frames)
     machine.throw(_Abort())
     machine.run()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Recording and compiling make many small objects that stay, and scanning them again and again doubles the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _is_strict() -> bool:

@@ -15,7 +15,7 @@ from lockstep.capture.contents import DICT_VIEWS, as_key, base_of, entries_of, i
 from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.recording import Fresh, Recording
 from lockstep.capture.registry import Break, name_of
-from lockstep.capture.script import call_template
+from lockstep.capture.steps import call_template
 from lockstep.capture.values import SCALARS, Symbol, is_constant
 
 # What may wait until after the program, where it is too late to raise an exception or to take another branch.

@@ -16,7 +16,7 @@ from lockstep.capture.contents import DICT_VIEWS, base_of, read_field
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.recording import Effect, Recording
 from lockstep.capture.rules.calls import native_base
-from lockstep.capture.script import EACH, Ref, Step, call_template, underlying
+from lockstep.capture.steps import EACH, Ref, Step, call_template, underlying
 from lockstep.capture.values import SCALARS, is_constant
 
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__")

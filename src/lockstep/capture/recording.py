@@ -11,7 +11,8 @@ from lockstep.capture.interpreter.frames import FUNCTION, Frame, user_location, 
 from lockstep.capture.interpreter.machine import Machine, Raised
 from lockstep.capture.interpreter.primitives import NULL
 from lockstep.capture.registry import RULES, TYPE_RULES, Break, name_of
-from lockstep.capture.script import EACH, Ref, Script, Step, underlying
+from lockstep.capture.script import Script
+from lockstep.capture.steps import EACH, Ref, Step, underlying
 from lockstep.capture.values import BY_VALUE, SCALARS, TRUSTED, Symbol, is_constant, is_unique
 from lockstep.errors import Location
 
@@ -48,7 +49,7 @@ class Recording(Machine):
         self.effects: list[Effect] = []
         self.views: dict[int, Any] = {}  # what is known of each outside container
         self.memo: dict[Any, Any] = {}  # results that hold until the recording itself changes them
-        self.lookups: dict[tuple[int, str], Any] = {}
+        self.lookups: dict[tuple[Any, ...], Any] = {}  # in classes, until one is written to
         self.distinct: set[type] = set()  # outside objects of these types must not turn out to be the same
         self.objects: list[Any] = []  # keeps every `id` above valid
         self.spent: list[Any] = []  # native handles that have done their job, and are rebuilt as None

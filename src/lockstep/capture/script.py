@@ -6,90 +6,17 @@ one Python function once a call has matched them.
 
 from __future__ import annotations
 
-import gc
-import reprlib
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from lockstep.capture.interpreter.primitives import MISSING, Sentinel
-from lockstep.errors import Location
+from lockstep.capture.batches import Batches
+from lockstep.capture.steps import EACH, NAMESPACE, Ref, Step, fill, show
 
-MISS: Any = Sentinel("MISS")
-EACH = "{each}"  # in a template, stands for all the operands
-
-
-def underlying(view: Any) -> Any:
-    """The dict behind a mapping proxy, or behind the result of `keys`, `values` or `items`."""
-    return gc.get_referents(view)[0]
-
-
-_NAMESPACE = {"MISS": MISS, "MISSING": MISSING, "underlying": underlying}
-
-
-class Ref:
-    """A variable of the generated code."""
-
-    __slots__ = ("alias", "name", "step")
-
-    def __init__(self, name: str, step: Step | None = None, alias: str | None = None) -> None:
-        self.name = name
-        self.step = step
-        self.alias = alias  # what the user's code calls it
-
-    def describe(self, depth: int = 12) -> str:
-        return self.alias or (self.step.describe(depth - 1) if self.step and depth else "...")
-
-
-@dataclass(slots=True)
-class Step:
-    """An expression over operands, which are `Ref`s or constants. A guard compares it with `expected`."""
-
-    template: str
-    operands: tuple[Any, ...]
-    label: str | None = None  # how to show it to the user, where the template would not do
-    where: Location | None = None
-    target: str | None = None
-    test: str | None = None  # "is" or "=="
-    expected: Any = None
-    explain: Callable[..., str] | None = None  # words a failure, given the operands' values
-
-    def describe(self, depth: int = 12) -> str:
-        parts = [_Shown(each, depth) for each in self.operands[:8]]
-        if len(self.operands) > len(parts) and EACH not in self.template:
-            return "a call"
-        return (self.label or self.template).format(*parts, each=", ".join(map(repr, parts)))
-
-
-class _Shown:
-    """Formats as a name with `{0!s}`, and as a value otherwise."""
-
-    def __init__(self, operand: Any, depth: int) -> None:
-        self.operand, self.depth = operand, depth
-
-    def __repr__(self) -> str:
-        return self.operand.describe(self.depth) if type(self.operand) is Ref else show(self.operand)
-
-    def __str__(self) -> str:
-        return self.operand if type(self.operand) is str else repr(self)
-
-    def __format__(self, spec: str) -> str:
-        return repr(self)
-
-
-def show(value: Any) -> str:
-    """A short text for any value, which runs none of the user's code."""
-    kind = type(value)
-    if kind in (tuple, list) and all(type(part) in (int, float, str, bool) for part in value):
-        return reprlib.repr(value)
-    if value is None or kind in (int, float, bool, str, bytes, range, Sentinel) or kind.__name__ in ("dtype", "device"):
-        return reprlib.repr(value)
-    if isinstance(value, type) or kind.__name__ in ("builtin_function_or_method", "function", "method_descriptor"):
-        return value.__name__
-    return f"the code of {value.co_qualname}" if kind.__name__ == "code" else f"a {kind.__name__}"
+_BATCH_FROM = 20_000  # guards; below this, straight-line code compiles soon enough and runs faster
 
 
 @dataclass(frozen=True)
@@ -105,6 +32,7 @@ class Script:
         self.guards: list[Step] = []
         self.effects: list[Step] = []
         self.result: Any = None
+        self._batched: Batches | None = None
         self._count = len(self.roots)
         self._classes: dict[int, Any] = {}
 
@@ -144,9 +72,18 @@ class Script:
             return Failure(step, position, step.explain(*operands) if step.explain else _changed(step, wanted, found))
         return None
 
+    def matches(self, *roots: Any) -> bool:
+        batches = self._batches()
+        return self.first_failure(*roots) is None if batches is None else batches.run(*roots) is not None
+
+    def _batches(self) -> Batches | None:
+        if len(self.guards) >= _BATCH_FROM and (self._batched is None or self._batched.size != len(self.guards)):
+            self._batched = Batches(self.roots, self.guards)
+        return self._batched
+
     def link(self) -> Callable[..., Any]:
         """A function of the roots that returns MISS with nothing changed, or has the effects and returns the result."""
-        namespace = dict(_NAMESPACE)
+        namespace = dict(NAMESPACE)
         exec(compile(self.source(namespace), "<lockstep guards>", "exec"), namespace)
         return namespace.pop("segment")
 
@@ -165,26 +102,25 @@ class Script:
             return names[id(operand)]
 
         def line(step: Step) -> str:
-            text = _fill(step.template, list(map(name, step.operands)))
+            text = fill(step.template, list(map(name, step.operands)))
             if step.test is None:
                 return f"{step.target} = {text}" if step.target else text
             return f"if ({text}) {'is not' if step.test == 'is' else '!='} {name(step.expected)}: return MISS"
 
-        guards = "".join(f"  {line(step)}\n" for step in self.guards)
         effects = "".join(f" {line(step)}\n" for step in self.effects)
-        checked = f" try:\n{guards} except Exception:\n  return MISS\n" if guards else ""
+        if batches := self._batches():
+            used = [self.result, *(operand for step in self.effects for operand in step.operands)]
+            wanted = dict.fromkeys(each.name for each in used if type(each) is Ref and each.name in batches.places)
+            checked = f" found = {name(batches.run)}(v0, v1, v2)\n if found is None: return MISS\n"
+            checked += "".join(f" {each} = found[{batches.places[each]}]\n" for each in wanted)
+        else:
+            guards = "".join(f"  {line(step)}\n" for step in self.guards)
+            checked = f" try:\n{guards}  pass\n except Exception:\n  return MISS\n"
         return f"def segment(v0, v1, v2):\n{checked}{effects} return {name(self.result)}\n"
 
 
 def is_mutable_class(cls: type) -> bool:
     return not cls.__flags__ & (1 << 8)  # Py_TPFLAGS_IMMUTABLETYPE
-
-
-def call_template(count: int, keywords: Sequence[str] = ()) -> str:
-    """Calls operand 0 with `count` operands by position and the rest by keyword."""
-    parts = [f"{{{position + 1}}}" for position in range(count)]
-    parts += [f"{keyword}={{{position + count + 1}}}" for position, keyword in enumerate(keywords)]
-    return f"{{0}}({', '.join(parts)})"
 
 
 def _changed(step: Step, wanted: Any, found: Any) -> str:
@@ -193,13 +129,7 @@ def _changed(step: Step, wanted: Any, found: Any) -> str:
     return f"{step.describe()} was {show(wanted)}, and is now {show(found)}"
 
 
-def _fill(template: str, names: Sequence[str]) -> str:
-    if EACH in template:
-        return template.format(each="".join(f"{name}, " for name in names))
-    return template.format(*names)
-
-
 @lru_cache(maxsize=2048)
 def _evaluator(template: str, count: int) -> Callable[..., Any]:
     names = ["*each"] if EACH in template else [f"a{position}" for position in range(count)]
-    return eval(f"lambda {', '.join(names)}: {_fill(template, names)}", dict(_NAMESPACE))
+    return eval(f"lambda {', '.join(names)}: {fill(template, names)}", dict(NAMESPACE))

@@ -13,7 +13,8 @@ from lockstep.capture.interpreter.machine import Generator, needs_closing
 from lockstep.capture.interpreter.primitives import NULL
 from lockstep.capture.rebuild import Builder, Unbuildable
 from lockstep.capture.recording import Effect, Recording
-from lockstep.capture.script import EACH, Ref, Script, Step
+from lockstep.capture.script import Script
+from lockstep.capture.steps import EACH, Ref, Step
 from lockstep.errors import Location
 
 

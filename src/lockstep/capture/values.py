@@ -20,7 +20,7 @@ from lockstep.capture.interpreter import iterators, machine, prelude
 from lockstep.capture.interpreter.decode import Code
 from lockstep.capture.interpreter.primitives import Sentinel
 from lockstep.capture.registry import RULES
-from lockstep.capture.script import Ref
+from lockstep.capture.steps import Ref
 
 
 @dataclass(slots=True, eq=False)

@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import islice
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
@@ -99,14 +100,14 @@ def _relay_for(frame: Frame) -> CodeType:
 
 
 def callers(frames: Sequence[Frame]) -> list[Caller]:
-    """What `call_from` needs to imitate the innermost frames."""
-    visible = [frame for frame in frames if not frame.code.is_own]
-    return [(_relay_for(frame), frame.globals) for frame in visible[-_RELAYED_FRAMES:]]
+    """What `call_from` needs to imitate the innermost frames, innermost first."""
+    visible = islice((frame for frame in reversed(frames) if not frame.code.is_own), _RELAYED_FRAMES)
+    return [(_relay_for(frame), frame.globals) for frame in visible]
 
 
 def call_from(stack: Sequence[Caller], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call `function` beneath real frames that have the interpreted ones' files, lines and globals."""
-    for code, namespace in reversed(stack):
+    for code, namespace in stack:
         function, args, kwargs = FunctionType(code, namespace), (function, args, kwargs), {}
     return function(*args, **kwargs)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from types import CellType, FunctionType, GeneratorType
@@ -18,7 +19,20 @@ from lockstep.capture.interpreter.frames import (
     without_own_frames,
 )
 from lockstep.capture.interpreter.prelude import Thrown, make_exception
-from lockstep.capture.interpreter.primitives import MISSING, NULL, exception_matches, load_cell, load_global, unbound
+from lockstep.capture.interpreter.primitives import (
+    MISSING,
+    NULL,
+    exception_matches,
+    load_cell,
+    load_global,
+    make_dict,
+    unbound,
+)
+
+# The commonest operations, which hardly ever warn or look at the stack.
+_NEED_NO_CALLER = frozenset(
+    map(id, (getattr, load_global, load_cell, bool, operator.getitem, operator.is_, list.append, make_dict))
+)
 
 
 class Raised(Exception):
@@ -49,8 +63,10 @@ class Machine:
         return self.call_natively(function, args, kwargs)
 
     def call_natively(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
-        handled = handled_exception(self.frames)
         try:
+            if id(function) in _NEED_NO_CALLER:
+                return function(*args, **(kwargs or {}))
+            handled = handled_exception(self.frames)
             if handled is None:
                 return call_from(callers(self.frames), function, args, kwargs or {})
             traceback, context = handled.__traceback__, handled.__context__

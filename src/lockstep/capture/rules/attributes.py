@@ -93,10 +93,13 @@ def _is_data_descriptor(rec: Recording, found: Any) -> bool:
 
 
 def _of_instance(rec: Recording, obj: Any, name: str) -> Any:
-    found = lookup(rec, type(obj), name)
-    if name == "__dict__" and type(found) in _FIELDS:
+    key = id(type(obj)), name, "instance"
+    if key not in rec.lookups:
+        found = lookup(rec, type(obj), name)
+        rec.lookups[key] = found, _is_data_descriptor(rec, found) and lookup(rec, type(found), "__get__") is not MISSING
+    found, overrides = rec.lookups[key]
+    if overrides and name == "__dict__" and type(found) in _FIELDS:
         return instance_dict(rec, obj)
-    overrides = _is_data_descriptor(rec, found) and lookup(rec, type(found), "__get__") is not MISSING
     if not overrides and not rec.has_no_attributes(obj):
         namespace = instance_dict(rec, obj)
         if namespace is not None and (value := fetch(rec, namespace, name)) is not MISSING:
@@ -192,7 +195,7 @@ def _name(rec: Recording, name: Any) -> str:
 
 @rule(getattr)
 def _getattr(rec: Recording, _: Any, obj: Any, name: str, default: Any = MISSING) -> Any:
-    value = _get(rec, obj, _name(rec, name), default)
+    value = _get(rec, obj, name if type(name) is str and id(name) not in rec.symbols else _name(rec, name), default)
     if value is MISSING:
         raise _no_attribute(obj, name)
     return value

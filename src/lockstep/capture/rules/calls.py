@@ -26,7 +26,6 @@ _INTERPRETED_MODULES = frozenset(
     "_collections_abc _weakrefset abc annotationlib collections collections.abc contextlib copy copyreg dataclasses "  # noqa: SIM905
     "enum functools inspect logging numbers operator os reprlib types typing warnings _py_warnings weakref".split()
 )
-_NATIVE_PACKAGES = ("numpy", "lockstep")
 _C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _CELL_CONTENTS: Any = vars(types.CellType)["cell_contents"]
 _SIMPLE_BASES = (object, list, dict, OrderedDict, defaultdict, set, deque, types.SimpleNamespace)
@@ -36,18 +35,26 @@ def _find(function: Any) -> Rule | None:
     return next(filter(None, (finder(function) for finder in FINDERS)), None)
 
 
+def _find_once(rec: Recording, function: Any) -> Rule | None:
+    key = id(function), "rule"
+    if key not in rec.memo:
+        rec.memo[key] = _find(function), function
+    return rec.memo[key][0]
+
+
 @type_rule(types.FunctionType)
 def call_function(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     code = decode(attribute(rec, function, "__code__"), function.__globals__)
     if id(function.__globals__) in TRUSTED:
         rec.fixed(function.__globals__)
     else:
-        if not code.is_user and (handler := _find(function)):
+        if not code.is_user and (handler := _find_once(rec, function)):
             return handler(rec, function, *args, **kwargs)
         if code.problem:
             raise Break(f"{name_of(function)} can't be interpreted: {code.problem}")
         library = code.is_standard and code.module not in _INTERPRETED_MODULES
-        if library or code.module.partition(".")[0] in _NATIVE_PACKAGES:
+        own = code.module.startswith("lockstep.") and not code.module.startswith("lockstep.tools.")
+        if library or own or code.module.partition(".")[0] == "numpy":
             raise Break(f"{name_of(function)} has effects that can't be recorded")
 
     def default(which: int | str) -> Any:
@@ -72,7 +79,7 @@ def _call_method(rec: Recording, method: Any, /, *args: Any, **kwargs: Any) -> A
 
 @type_rule(*_C_DESCRIPTORS)
 def _call_native(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if handler := _find(function):
+    if handler := _find_once(rec, function):
         return handler(rec, function, *args, **kwargs)
     raise Break(f"{name_of(function)} is native code whose effects can't be recorded")
 

@@ -12,7 +12,7 @@ import torch
 from lockstep.capture.pure import derive, pinned
 from lockstep.capture.registry import Break, rule
 from lockstep.capture.rules.operators import PURE_TYPES
-from lockstep.capture.script import call_template
+from lockstep.capture.steps import call_template
 from lockstep.capture.tensors.operations import record
 from lockstep.capture.tensors.recording import NUMBERS, TENSORS, TensorRecording
 from lockstep.capture.values import BY_IDENTITY, BY_VALUE, SCALARS

@@ -11,8 +11,9 @@ import torch
 
 from lockstep import torch_private
 from lockstep.capture.recording import pin_step
-from lockstep.capture.script import Ref, Script
+from lockstep.capture.script import Script
 from lockstep.capture.segment import BreakInfo, describe_fault
+from lockstep.capture.steps import Ref
 from lockstep.errors import Unsupported
 from lockstep.trace.eager import EagerProgram
 from lockstep.trace.ir import Backend, Check, NumberVar, Program, TensorType, Trace
@@ -28,13 +29,17 @@ class InputGuard:
         self.refs, self.types = refs, types
         self.differentiable = [position for position, kind in enumerate(types) if kind.requires_grad]
         self.leaves = [leaves[position] for position in self.differentiable]
-        self.complex = any(kind.dtype.is_complex for kind in types)
+        self.complex = [position for position, kind in enumerate(types) if kind.dtype.is_complex]
+        # A lazily negated tensor is the imaginary part of a conjugate, so none of its strides is 1.
+        self.spaced = [position for position, kind in enumerate(types) if 1 not in kind.strides]
         self.first_difference = _type_checker(types)
 
     def __call__(self, tensors: list[torch.Tensor]) -> bool:
-        if self.first_difference(tensors) >= 0 or any(map(_is_negated, tensors)):
+        if self.first_difference(tensors) >= 0:
             return False
-        if self.complex and any(map(_is_conjugated, tensors)):
+        if self.spaced and any(map(_is_negated, map(tensors.__getitem__, self.spaced))):
+            return False
+        if self.complex and any(map(_is_conjugated, map(tensors.__getitem__, self.complex))):
             return False
         return not self.leaves or [*map(_is_leaf, map(tensors.__getitem__, self.differentiable))] == self.leaves
 

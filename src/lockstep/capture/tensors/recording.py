@@ -16,7 +16,7 @@ from lockstep.capture.interpreter.frames import Frame
 from lockstep.capture.pure import derive
 from lockstep.capture.recording import Lesson, Recording
 from lockstep.capture.registry import Break, name_of
-from lockstep.capture.script import EACH, Ref, Step, call_template
+from lockstep.capture.steps import EACH, Ref, Step, call_template
 from lockstep.capture.tensors.graph import InputGuard, TraceGraph, is_ordinary
 from lockstep.capture.values import Symbol
 from lockstep.errors import Location
