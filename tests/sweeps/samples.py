@@ -1,0 +1,152 @@
+"""Checks PyTorch's own operator and module samples against eager, forward and backward."""
+
+import random
+import warnings
+from collections import Counter, defaultdict
+from functools import partial
+
+import torch
+from operators.against_eager import EagerRaises, compare, copied, is_plain
+from sweeps import runner
+from torch.testing._internal import common_methods_invocations, common_modules
+from torch.utils import _pytree
+
+import lockstep
+
+DTYPES = ("float32", "bfloat16", "int64", "bool", "float64", "float16", "uint8", "int32", "int8", "int16")
+KINDS = ("fused", "library", "eager")
+_UNDEFINED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+
+# The samples of random operators come wrapped in code that sets the seed. Here the stream is part of the comparison.
+common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+
+
+def _flat(nested):
+    if isinstance(nested, tuple | list):
+        return [leaf for part in nested for leaf in _flat(part)]
+    return [nested]
+
+
+def _step(function, args, kwargs, gradients):
+    results = _flat(function(*args, **kwargs))
+    if gradients:
+        torch.autograd.backward([results[number] for number in gradients], list(gradients.values()))
+    return [result.detach() if isinstance(result, torch.Tensor) else result for result in results]
+
+
+def _gradients(function, args, kwargs):
+    """A random gradient for each differentiable result, by position. There are none if eager has no derivative."""
+    try:
+        function, args, kwargs = copied((function, args, kwargs))
+        results = dict(enumerate(_flat(function(*args, **kwargs))))
+        roots = {n: each for n, each in results.items() if isinstance(each, torch.Tensor) and each.requires_grad}
+        gradients = {n: torch.randn(root.shape).to(root.dtype) for n, root in roots.items() if is_plain(root)}
+        torch.autograd.backward([roots[number] for number in gradients], list(gradients.values()))
+    except Exception:
+        return {}
+    return gradients
+
+
+def _check_sample(function, args, kwargs, undefined):
+    gradients = _gradients(function, args, kwargs)
+    if not gradients:
+        args, kwargs = _pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+    try:
+        stats = compare(lambda *given: _step(*given), function, args, kwargs, gradients, undefined=undefined)
+    except EagerRaises:
+        return {"outcome": "invalid"}
+    finally:
+        lockstep.reset()
+    if stats.breaks or not stats.compiled:
+        return {"outcome": "eager", "detail": str(stats.breaks[0])[:200] if stats.breaks else "not compiled"}
+    return {"outcome": "library" if stats.library_calls else "fused"}
+
+
+def _check(calls, limit, seed, undefined=False):
+    """One case: a seeded choice of the calls that `calls()` makes, each as a function, arguments and keywords."""
+    torch.manual_seed(0)
+    random.seed(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        numbered = list(enumerate(calls()))
+        chosen = numbered if limit is None else random.Random(seed).sample(numbered, min(limit, len(numbered)))
+        counts, details = Counter(), {}
+        for number, call in chosen:
+            result = runner.verdict(partial(_check_sample, *call, undefined))
+            counts[result["outcome"]] += 1
+            if "detail" in result:
+                details.setdefault(result["outcome"], f"sample {number}: {result['detail']}")
+    worst = next((each for each in (*runner.FAILURES, *reversed(KINDS)) if counts[each]), "invalid")
+    return {"outcome": worst, "detail": details.get(worst, ""), "samples": counts}
+
+
+def _operator_calls(info, dtype):
+    differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    for sample in info.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point):
+        yield info.op, (sample.input, *sample.args), sample.kwargs
+
+
+def _in_place_calls(info, dtype):
+    for sample in info.sample_inputs("cpu", dtype):
+        if not sample.broadcasts_input:
+            yield info.inplace_variant, (sample.input, *sample.args), sample.kwargs
+
+
+def _module_calls(info, dtype, training):
+    for sample in info.module_inputs_func(info, device="cpu", dtype=dtype, requires_grad=True, training=training):
+        if sample.forward_input is not None:
+            built, call = sample.constructor_input, sample.forward_input
+            module = info.module_cls(*built.args, **built.kwargs).to(dtype).train(training)
+            if info.is_lazy:
+                module(*call.args, **call.kwargs)
+            yield module, call.args, call.kwargs
+
+
+def cases(dtypes=DTYPES, limit=None, seed=0):
+    """By name, as `database/entry/dtype`. `limit` is the most samples that a case takes."""
+    found = {}
+    for name in dtypes:
+        dtype = getattr(torch, name)
+        for info in common_methods_invocations.op_db:
+            if dtype in info.supported_dtypes("cpu"):
+                calls = partial(_operator_calls, info, dtype)
+                found[f"op/{info.full_name}/{name}"] = calls, info.name in _UNDEFINED
+                if info.inplace_variant is not None:
+                    found[f"in-place/{info.full_name}/{name}"] = partial(_in_place_calls, info, dtype), False
+        for info in common_modules.module_db:
+            if dtype in info.dtypes and dtype.is_floating_point:
+                for mode in ("train", "eval") if info.train_and_eval_differ else ("train",):
+                    calls = partial(_module_calls, info, dtype, mode == "train")
+                    found[f"module/{info.name}.{mode}/{name}"] = calls, False
+    return {
+        name: partial(_check, calls, limit, f"{seed}{name}", undefined) for name, (calls, undefined) in found.items()
+    }
+
+
+def report(records):
+    """An entry counts as the worst of its samples."""
+    entries, samples = defaultdict(Counter), defaultdict(Counter)
+    for name, record in records.items():
+        database, _, dtype = name.split("/")
+        entries[database, dtype][record["outcome"]] += 1
+        samples[database, dtype].update(record.get("samples", {}))
+    columns = (*KINDS, *runner.FAILURES, "invalid")
+    print(f"{'entries (samples)':20}", *(f"{column:>14}" for column in columns))
+    for key in sorted(entries):
+        print(f"{' '.join(key):20}", *(f"{f'{entries[key][each]} ({samples[key][each]})':>14}" for each in columns))
+
+
+def main():
+    parser = runner.parser(__doc__, "samples.jsonl")
+    parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES)
+    parser.add_argument("--limit", type=int, help="take at most this many samples of each entry and dtype")
+    parser.add_argument("--seed", type=int, default=0, help="decides which samples those are")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    records = runner.sweep(cases(options.dtypes, options.limit, options.seed), options)
+    report(records)
+    runner.finish([f"{name}: {each['detail']}" for name, each in records.items() if each["outcome"] in runner.FAILURES])
+
+
+if __name__ == "__main__":
+    main()
