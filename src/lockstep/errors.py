@@ -44,3 +44,7 @@ class Rerun(Exception):
         super().__init__(reason)
         self.reason = reason
         self.check = check
+
+
+class Misfit(Rerun):
+    """The sizes or strides of a program's varying inputs are outside what it was compiled for. It has not started."""
