@@ -46,6 +46,11 @@ def run_shared_kernel(op: Operator, args: Any, kwargs: Any) -> Any:
     )
 
 
+def assert_later(condition: torch.Tensor) -> None:
+    """An operator call that raises if `condition` is false."""
+    torch._assert_async(condition)
+
+
 def resolve_overload(name: str, args: Any, kwargs: Any) -> Operator:
     """The overload of an ATen operator that takes these arguments."""
     return getattr(getattr(torch.ops.aten, name), torch._C._jit_resolve_packet(f"aten::{name}", *args, **kwargs))

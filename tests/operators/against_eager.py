@@ -119,7 +119,7 @@ def require_same_values(name, actual, expected, exact):
         )
 
 
-def compare(function, *args, undefined=False, exactly=False):
+def compare(function, *args, undefined=False, exactly=False, backend="fuse"):
     """Assert that the first call, which records, leaves the next one equal to eager, and return that call's stats.
 
     `undefined` is for results whose elements may hold anything, and `exactly` allows no rounding.
@@ -128,7 +128,7 @@ def compare(function, *args, undefined=False, exactly=False):
         expected = observe(function, copied(args))
     except Exception as error:
         raise EagerRaises(repr(error)) from error
-    compiled = lockstep.compile(function)
+    compiled = lockstep.compile(function, backend=backend)
     same_objects = any(isinstance(leaf, torch.nn.Module) for leaf in _pytree.tree_leaves(args))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", lockstep.EagerWarning)

@@ -94,7 +94,11 @@ def train(name, precision):
         for seed in range(STEPS):
             batch = new_batch()
             exact = _in_float64(model, optimizer, loss_of, batch, seed)
-            expected, stream = _observe(train_step, *copy.deepcopy((model, optimizer)), loss_of, autocast, batch, seed)
+            twin = copy.deepcopy((model, optimizer))
+            try:
+                expected, stream = _observe(train_step, *twin, loss_of, autocast, batch, seed)
+            except RuntimeError as error:  # not every CPU has kernels for every 16-bit operator
+                return {"outcome": "eager raises", "detail": str(error)}
             actual, our_stream = _observe(compiled, model, optimizer, loss_of, autocast, batch, seed)
             assert torch.equal(our_stream, stream), f"the random stream differs after step {seed}"
             # One number's error is too much a matter of luck to compare with another's, so the loss joins a group.

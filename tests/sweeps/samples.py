@@ -55,10 +55,8 @@ def _check_sample(function, args, kwargs, undefined):
         stats = compare(lambda *given: _step(*given), function, args, kwargs, gradients, undefined=undefined)
     except EagerRaises:
         return {"outcome": "invalid"}
-    finally:
-        lockstep.reset()
     if stats.breaks or not stats.compiled:
-        return {"outcome": "eager", "detail": str(stats.breaks[0])[:200] if stats.breaks else "not compiled"}
+        return {"outcome": "eager", "detail": "; ".join(map(str, stats.breaks))[:200]}
     return {"outcome": "library" if stats.library_calls else "fused"}
 
 
@@ -76,6 +74,7 @@ def _check(calls, limit, seed, undefined=False):
             counts[result["outcome"]] += 1
             if "detail" in result:
                 details.setdefault(result["outcome"], f"sample {number}: {result['detail']}")
+    lockstep.reset()
     worst = next((each for each in (*runner.FAILURES, *reversed(KINDS)) if counts[each]), "invalid")
     return {"outcome": worst, "detail": details.get(worst, ""), "samples": counts}
 

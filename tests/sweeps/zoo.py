@@ -115,7 +115,6 @@ _HUGGING_FACE = {
 _ONE_EACH = (1, 1, 1, 1)
 _NARROW = (16, 16, 32, 32)
 _VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2}
-_MIXER = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "num_blocks": 2}
 
 # The name of a model or its class, the size of an image, and what makes the model small.
 _TIMM = {
@@ -146,8 +145,7 @@ _TIMM = {
         {"img_size": 32, "embed_dim": 16, "depths": (2, 1), "num_heads": (2, 4), "window_size": 4},
     ),
     "pvt_v2_b0": (64, {"depths": _ONE_EACH, "embed_dims": _NARROW, "num_heads": (1, 1, 2, 2)}),
-    "mixer_s16_224": (32, _MIXER),
-    "gmlp_ti16_224": (32, _MIXER),
+    "MlpMixer": (32, {"img_size": 32, "patch_size": 8, "embed_dim": 32, "num_blocks": 2}),
 }
 
 

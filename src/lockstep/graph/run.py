@@ -38,6 +38,8 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
     names = list(schema.positions(node.op))
     args = [realise(part, name in written) for name, part in zip(names, node.args, strict=False)]
     kwargs = {name: realise(node.kwargs[name], name in written) for name in names if name in node.kwargs}
+    if schema.sees_storage(node.op):  # a value shares its storage with others, so this one is given its own
+        args[0] = tensor_of(node.args[0].value.flat()).clone().as_strided(*node.args[0][1:])
     try:
         if schema.reads_grad_mode(node.op) and node.results[-1] is not None:
             with torch.enable_grad():

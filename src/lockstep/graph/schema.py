@@ -70,5 +70,16 @@ def reads_grad_mode(op: Operator) -> bool:
     return name_of(op) == "mkldnn_rnn_layer"
 
 
+def sees_storage(op: Operator) -> bool:
+    """Whether an operator copies the whole storage of its first argument, or counts from that storage's start."""
+    return name_of(op) in (
+        "as_strided_copy",
+        "as_strided_scatter",
+        "slice_scatter",
+        "select_scatter",
+        "diagonal_scatter",
+    )
+
+
 def draws_random_numbers(op: Operator) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags

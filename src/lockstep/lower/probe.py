@@ -137,6 +137,9 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
     args, kwargs = example(args), {name: example(part) for name, part in kwargs.items()}
     if on_meta and "device" in schema.positions(op):
         kwargs["device"] = torch.device("meta")
-    returned = op(*args, **kwargs)
     written = schema.written_arguments(op, args, kwargs)
+    room = [tensor.untyped_storage().nbytes() for tensor in written]
+    returned = op(*args, **kwargs)
+    if any(0 < size < tensor.untyped_storage().nbytes() for size, tensor in zip(room, written, strict=True)):
+        raise Unsupported(f"{op} enlarges a tensor that it writes to")  # in a program, over its neighbours in memory
     return Outcome(describe(returned), tuple(map(fresh, written)))

@@ -33,7 +33,7 @@ class _Kind(Enum):
 _UNMARKED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size"})
 # Recording what their kernels call gives eager's own steps and roundings, each of which has a rule.
 _OPENED = frozenset(
-    "binary_cross_entropy_with_logits soft_margin_loss soft_margin_loss_backward logsumexp celu celu_ dist "  # noqa: SIM905
+    "binary_cross_entropy_with_logits celu celu_ dist "  # noqa: SIM905
     "deg2rad deg2rad_ rad2deg rad2deg_ rot90 block_diag diag_embed diagonal_backward rrelu_with_noise_backward "
     "alias_copy diagonal_copy expand_copy permute_copy select_copy slice_copy squeeze_copy t_copy transpose_copy "
     "unbind_copy unfold_copy unsqueeze_copy view_copy split_copy split_with_sizes_copy".split()
@@ -109,7 +109,9 @@ class Recorder(torch_private.DispatchMode):
         written = schema.written_arguments(op, args, kwargs)
         for tensor, after in zip(written, outcome.written, strict=True):
             if tensor.shape != after.shape:
-                tensor.set_(self.stand_ins.create(after.new_view()))
+                if tensor.numel():  # eager keeps the storage if it can, and other tensors may share it
+                    raise Unsupported(f"{op} resizes a tensor that is not empty")
+                tensor.data = self.stand_ins.create(after.new_view())
                 return self._record(op, args, kwargs)
         targets = [self.stand_ins.view(tensor) for tensor in written]
         updates = tuple(map(self.builder.updated, targets))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from lockstep.lower.history import LoggingReplay
 from lockstep.lower.numbers import Numbers, Symbol
 from lockstep.lower.recorder import Recorder
 from lockstep.lower.stand_ins import require_plain
+from lockstep.lower.substitutes import SUBSTITUTES
 from lockstep.trace import ir as trace_ir
 from lockstep.trace.ir import Mode, NumberVar, TensorType, TensorVar, Trace
 from lockstep.trace.replay import in_mode
@@ -69,7 +71,7 @@ class Rehearsal(LoggingReplay):
     def call(self, node: trace_ir.Call) -> Any:
         self._refuse_absolute_offsets(node)
         try:
-            return super().call(node)
+            return super().call(replace(node, target=SUBSTITUTES[node.target]) if node.target in SUBSTITUTES else node)
         except RuntimeError as error:
             raise Unsupported(str(error).partition("\n")[0]) from error
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.losses import MEAN, reduced
-from lockstep.passes.rules.pointwise import clamp
+from lockstep.passes.rules.pointwise import clamp, exp
 from lockstep.passes.rules.registry import rule
 from lockstep.passes.terms import Decline, Term, apply, computing_dtype, where
 
@@ -54,6 +54,19 @@ def _smooth_l1_backward(out: Emitter, grad: Term, x: Term, target: Term, reducti
     if beta == 0:
         raise Decline  # eager's vector and scalar code disagree about the slope at zero
     return _through_reduction(clamp(_error(out, x, target) / beta, -1, 1), grad, x, reduction)
+
+
+@rule("soft_margin_loss")
+def _soft_margin(out: Emitter, x: Term, target: Term, reduction: int = MEAN) -> Term:
+    x = x.widened()
+    return reduced(out, apply("log1p", exp(-x * target.to(x.dtype))), reduction)
+
+
+@rule("soft_margin_loss_backward")
+def _soft_margin_backward(out: Emitter, grad: Term, x: Term, target: Term, reduction: int) -> Term:
+    target = target.to(computing_dtype(x.dtype))
+    odds = exp(-x.widened() * target)
+    return _through_reduction(-target * odds / (1 + odds), grad, x, reduction)
 
 
 def _probabilities(x: Term, target: Term) -> tuple[Term, Term]:

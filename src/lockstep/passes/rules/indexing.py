@@ -159,17 +159,30 @@ def _as_strided_scatter(
     return out.filled(out.scatter(View(out.fresh(x).value, tuple(shape), tuple(strides), offset or 0), source))
 
 
-@rule("slice_backward")
+@rule("slice_scatter")
+def _slice_scatter(
+    out: Emitter, x: Term, source: Term, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Term:
+    first = slice(start, end, step).indices(x.shape[dim])[0]
+    return out.filled(out.scatter(narrow(out.fresh(x), dim, first, source.shape[dim], step), source))
+
+
+@rule("select_scatter")
+def _select_scatter(out: Emitter, x: Term, source: Term, dim: int, index: int) -> Term:
+    dims = [each for each in range(x.ndim) if each != dim % x.ndim]
+    return where(position(x.shape, dim).eq(index % x.shape[dim]), source.to(x.dtype).place(dims, x.ndim), x)
+
+
+@rule("slice_backward", takes_empty=True)
 def _slice_backward(out: Emitter, grad: Term, shape: list[int], dim: int, start: int, end: int, step: int) -> Term:
-    first = slice(start, end, step).indices(shape[dim])[0]
-    zeros = out.fresh(constant(0, out.dtype))
-    return out.filled(out.scatter(narrow(zeros, dim, first, grad.shape[dim], step), grad))
+    if not grad.numel:
+        return constant(0, out.dtype)
+    return _slice_scatter(out, constant(0, out.dtype, tuple(shape)), grad, dim, start, end, step)
 
 
 @rule("select_backward")
 def _select_backward(out: Emitter, grad: Term, shape: list[int], dim: int, index: int) -> Term:
-    dims = [each for each in range(len(shape)) if each != dim % len(shape)]
-    return where(position(shape, dim).eq(index % shape[dim]), grad.place(dims, len(shape)), 0)
+    return _select_scatter(out, constant(0, out.dtype, tuple(shape)), grad, dim, index)
 
 
 @rule("constant_pad_nd")

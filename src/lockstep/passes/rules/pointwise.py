@@ -41,20 +41,18 @@ def lerp(start: Term, end: Term, weight: Term) -> Term:
 
 
 def converted(out: Emitter, value: Operand, dtype: torch.dtype) -> Term:
-    """A value to fill with. Eager raises if a number, or a 0-dim tensor that stands for one, overflows the dtype."""
-    if (
-        isinstance(value, Term)
-        and not value.shape
-        and dtype is not torch.bool
-        and value.dtype not in (dtype, torch.bool)
-    ):
+    """A value to fill with. Eager raises if a number, or a 0-dim tensor that stands for one, overflows the dtype.
+
+    A float32 is not checked: that would add a kernel to most attention masks, to catch numbers beyond 3e38.
+    """
+    narrow = dtype not in (torch.bool, torch.float32, torch.float64)
+    if narrow and isinstance(value, Term) and not value.shape and value.dtype not in (dtype, torch.bool):
         info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
         number = value.to(torch.float64)
         fits = (number >= info.min) & (number <= info.max)
-        if dtype is not torch.float64:
-            out.require(
-                fits | ~(abs(number) < math.inf) if dtype.is_floating_point else fits, f"a number overflows {dtype}"
-            )
+        out.require(
+            fits | ~(abs(number) < math.inf) if dtype.is_floating_point else fits, f"a number overflows {dtype}"
+        )
     return as_term(value, dtype)
 
 
@@ -75,6 +73,11 @@ def _x_log_y(log: str, x: Term, y: Term) -> Term:
 
 def _ignoring_nan(op: str, a: Term, b: Term) -> Term:
     return where(a.ne(a), b, where(b.ne(b), a, apply(op, a, b)))
+
+
+def _logit(x: Term, eps: Term | None = None) -> Term:
+    x = x if eps is None else where(eps < 0, x, where(x < eps, eps, where(x > 1 - eps, 1 - eps, x)))
+    return apply("log", x / (1 - x))
 
 
 def _log_sigmoid_backward(grad: Term, x: Term, buffer: Term) -> Term:
@@ -119,7 +122,7 @@ def _mish_backward(grad: Term, x: Term) -> Term:
 
 def _elu_backward(grad: Term, alpha: Term, scale: Term, input_scale: Term, is_result: bool, x: Term) -> Term:
     negative = x + alpha * scale if is_result else alpha * scale * exp(x * input_scale)
-    return where(x <= 0, grad * input_scale * negative, grad * scale)
+    return where(x > 0, grad * scale, grad * input_scale * negative)
 
 
 def _nan_to_num(out: Emitter, x: Term, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Term:
@@ -161,6 +164,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "fmin": partial(_ignoring_nan, "min"),
     "xlogy": partial(_x_log_y, "log"),
     "special_xlog1py": partial(_x_log_y, "log1p"),
+    "logit": _logit,
     "logaddexp": _log_add_exp,
     "heaviside": lambda x, at_zero: where(x.eq(0), at_zero, (x > 0).to(x.dtype)),
     "native_dropout_backward": lambda grad, mask, scale: grad * mask * scale,
@@ -174,11 +178,11 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "leaky_relu_backward": lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope),
     "hardtanh": lambda x, low=-1, high=1: clamp(x, low, high),
-    "hardtanh_backward": lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad),
+    "hardtanh_backward": lambda grad, x, low, high: where((x > low) & (x < high), grad, 0),
     "hardsigmoid": lambda x: clamp(x + 3, 0, 6) / 6,
     "hardsigmoid_backward": lambda grad, x: where((x > -3) & (x < 3), grad * (1 / 6), 0),
     "hardswish": lambda x: x * clamp(x + 3, 0, 6) / 6,
-    "hardswish_backward": lambda grad, x: where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad)),
+    "hardswish_backward": lambda grad, x: where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5))),
     "sigmoid": sigmoid,
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
@@ -329,7 +333,8 @@ _POWERS: dict[float, Callable[[Term], Term]] = {
 @rule("pow")
 def _pow(out: Emitter, base: Operand, exponent: Operand) -> Term:
     dtype = _computing(out, base, exponent)
-    if not isinstance(exponent, Term) and exponent in _POWERS:
+    # Eager takes roots with `sqrt`, which differs from `pow` at minus infinity, in every dtype but float16.
+    if not isinstance(exponent, Term) and exponent in _POWERS and (out.dtype is not torch.float16 or exponent % 1 == 0):
         return _POWERS[exponent](as_term(base, dtype))
     if not dtype.is_floating_point:
         raise Decline

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lockstep.passes.emitter import Emitter
-from lockstep.passes.rules.pointwise import sqrt
+from lockstep.passes.rules.pointwise import exp, sqrt
 from lockstep.passes.rules.registry import rule
 from lockstep.passes.terms import Decline, Operand, Term, apply, constant, fixed, position, where
 
@@ -31,6 +31,8 @@ def _shaped(result: Term, dims: list[int], keepdim: bool) -> Term:
 def _accumulate(
     combine: str, out: Emitter, x: Term, dim: Dims = None, keepdim: bool = False, dtype: object = None
 ) -> Term:
+    if combine == "mul" and out.dtype is torch.float16:
+        raise Decline  # eager's running product is a float16 too, and soon overflows
     dims = dims_of(x, dim)
     return _shaped(out.reduce(combine, x.to(out.dtype).widened(), dims), dims, keepdim)
 
@@ -61,6 +63,14 @@ def _sum_of_numbers(out: Emitter, x: Term, *args: Any, **options: Any) -> Term:
 @rule("count_nonzero")
 def _count_nonzero(out: Emitter, x: Term, dim: Dims = None) -> Term:
     return _accumulate("add", out, x.to(torch.bool), dim)
+
+
+@rule("logsumexp")
+def _log_sum_exp(out: Emitter, x: Term, dim: Dims, keepdim: bool = False) -> Term:
+    dims, x = dims_of(x, dim), x.to(out.dtype).widened()
+    top = out.reduce("max", x, dims)
+    top = where(abs(top).eq(math.inf), 0, top)
+    return _shaped(apply("log", out.sum(exp(x - top), dims)) + top, dims, keepdim)
 
 
 @rule("dot")
