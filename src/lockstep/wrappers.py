@@ -15,7 +15,7 @@ import torch
 from lockstep import torch_private
 from lockstep.capture.dispatch import Dispatcher
 from lockstep.capture.recording import Recording
-from lockstep.capture.registry import RULES, Break, name_of, type_rule
+from lockstep.capture.registry import RULES, Break, name_of, rule, type_rule
 from lockstep.capture.tensors import TensorRecording
 from lockstep.trace.ir import Backend
 
@@ -39,9 +39,11 @@ class Compiled:
         return types.MethodType(self, obj) if obj is not None and hasattr(self._function, "__get__") else self
 
     def __getattr__(self, name: str) -> Any:
-        # A scheduler wraps `optimizer.step` through its `__func__`, and checks the marks that it left there.
-        if name in ("__self__", "__func__"):
-            return getattr(self._function, name)
+        # A scheduler takes `optimizer.step` apart to wrap it, and what it binds again has to be compiled too.
+        if name == "__func__":
+            return Compiled(self._function.__func__, self._dispatcher)
+        if name == "__self__":
+            return self._function.__self__
         raise AttributeError(f"a compiled function has no attribute {name!r}")
 
     def __reduce__(self) -> Any:
@@ -121,6 +123,12 @@ def _disabled(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> An
 @type_rule(Compiled)
 def _inline(rec: Recording, compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
     return rec.call(rec.read("{0}._function", (rec.operand(compiled),), compiled._function, "{0}"), args, kwargs)
+
+
+@rule(Compiled.__get__)
+def _bind(rec: Recording, get: Any, compiled: Compiled, obj: Any, cls: type | None = None) -> Any:
+    rec.read("{0}._function", (rec.operand(compiled),), compiled._function, "{0}")
+    return get(compiled, obj, cls)
 
 
 @type_rule(ModuleCall)

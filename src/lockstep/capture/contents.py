@@ -43,11 +43,12 @@ class KeyedView:
 class SequenceView:
     """An outside list or deque, or an instance of a subclass of tuple. Appending needs no guard."""
 
-    __slots__ = ("appended", "base", "entry", "items", "length", "ref")
+    __slots__ = ("appended", "base", "direct", "entry", "items", "length", "ref")
 
     def __init__(self, ref: Any, sequence: Any) -> None:
         self.ref = ref
         self.base: Any = base_of(sequence)
+        self.direct = type(sequence) is self.base
         self.length = self.base.__len__(sequence)
         self.entry = list(deque.__iter__(sequence)) if self.base is deque else None
         self.appended: list[Any] = []
@@ -115,8 +116,12 @@ def fetch(rec: Recording, mapping: Any, key: Any) -> Any:
     if key not in view.known:
         value = dict.get(mapping, key, MISSING)
         try:
-            known_absent = value is MISSING and view.keys_guarded
-            view.known[key] = value if known_absent else _read_entry(rec, view, rec.operand(key), value)
+            if value is MISSING and view.keys_guarded:
+                view.known[key] = value
+            elif value is not MISSING and view.entry is None and rec.is_heavy(key):
+                view.known[key] = _read_by_position(rec, view, mapping, key, value)
+            else:
+                view.known[key] = _read_entry(rec, view, rec.operand(key), value)
         except Fresh:
             if value is not MISSING:
                 raise Break(f"a new {type(key).__name__} is used to look up an existing entry") from None
@@ -130,6 +135,17 @@ def _read_entry(rec: Recording, view: KeyedView, key: Any, value: Any) -> Any:
         rec.expect(template, (view.ref, key), False, f"the presence of {view.label}")
         return MISSING
     return rec.read("{0}[{1}]" if view.direct else "dict.get({0}, {1}, MISSING)", (view.ref, key), value, view.label)
+
+
+def _read_by_position(rec: Recording, view: KeyedView, mapping: Any, key: Any, value: Any) -> Any:
+    """Hashing a tensor runs Python, which an optimizer's state would do for every parameter on every call."""
+    if (id(mapping), "positions") not in rec.memo:
+        keys, values = (rec.bind(f"[*dict.{part}({{0}})]", (view.ref,), f"{{0}}.{part}()") for part in (KEYS, VALUES))
+        rec.memo[id(mapping), "positions"] = keys, values, {id(each): at for at, each in enumerate(dict.keys(mapping))}
+    keys, values, positions = rec.memo[id(mapping), "positions"]
+    operand, position = rec.operand(key), positions[id(key)]
+    rec.expect("{0}[{1}]", (keys, position), operand)
+    return rec.read("{0}[{1}]", (values, position, view.ref, operand), value, "{2}[{3}]")
 
 
 def raw_keys(container: Any) -> list[Any]:
@@ -186,7 +202,9 @@ def open_sequence(rec: Recording, sequence: Any) -> Any:
     if view is None:
         return sequence
     if view.items is None:
-        rec.expect("{1}({0})", (view.ref, view.base.__len__), view.length, "len({0})", "==")
+        rec.expect(
+            "len({0})" if view.direct else "{1}({0})", (view.ref, view.base.__len__), view.length, "len({0})", "=="
+        )
         entry = view.entry if view.base is deque else view.base.__getitem__(sequence, slice(view.length))
         items = [read_item(rec, view, position, item) for position, item in enumerate(entry or ())] + view.appended
         limit = (field(rec, sequence, vars(deque)["maxlen"]),) if view.base is deque else ()
@@ -195,7 +213,8 @@ def open_sequence(rec: Recording, sequence: Any) -> Any:
 
 
 def read_item(rec: Recording, view: SequenceView, position: Any, item: Any) -> Any:
-    return rec.read("{2}({0}, {1})", (view.ref, position, view.base.__getitem__), item, "{0}[{1}]")
+    template = "{0}[{1}]" if view.direct else "{2}({0}, {1})"
+    return rec.read(template, (view.ref, position, view.base.__getitem__), item, "{0}[{1}]")
 
 
 def items_of(rec: Recording, container: Any) -> list[Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import logging
-import os
 import sys
 import threading
 import time
@@ -22,7 +21,7 @@ from lockstep.capture.rebuild import Unbuildable
 from lockstep.capture.recording import PINNED, Lesson, Recording
 from lockstep.capture.registry import Break
 from lockstep.capture.script import Failure
-from lockstep.capture.segment import BreakInfo, Segment, Suspended, describe_fault, finish, suspend
+from lockstep.capture.segment import BreakInfo, Segment, Suspended, describe_fault, finish, is_strict, suspend
 from lockstep.capture.steps import MISS
 from lockstep.errors import EagerWarning, GraphBreak, Location, Rerun
 
@@ -180,7 +179,7 @@ class Dispatcher:
                 return True
             started, graph = time.perf_counter(), segment.graph
             if graph:
-                graph.compile(segment.script, _is_strict())
+                graph.compile(segment.script)
                 if graph.fallback and self.fullgraph:
                     raise GraphBreak(str(graph.fallback))
             compiled = time.perf_counter()
@@ -209,8 +208,9 @@ class Dispatcher:
             position.credit += 1 / EAGER_CALLS_PER_RECORDING
             if new_call and position.credit >= 1:
                 return self._run_eagerly(call, first, args, kwargs)
-            cause = BreakInfo(start, position.latest_reason)
-            self._warn(cause, "keeps having to record this code again, and runs it eagerly")
+            if not any(cause.reason == position.latest_reason for cause in self.warned):
+                cause = BreakInfo(start, position.latest_reason)
+                self._warn(cause, "keeps having to record this code again, and runs it eagerly")
             return self._run_eagerly(call, first, args, kwargs)
         reason, lesson = self._why(position, failed, first, args, kwargs)
         if position.variants:
@@ -279,8 +279,6 @@ class Dispatcher:
         except Unbuildable as error:
             rec.spoil(error.reason)
         except Exception as fault:
-            if _is_strict():
-                raise
             rec.spoil(describe_fault(fault))
         assert rec.spoiled is not None
         where, position.latest_reason, lesson = rec.spoiled
@@ -296,7 +294,7 @@ class Dispatcher:
 
     def _after_fault(self, position: Position, rec: Recording, fault: Exception, *roots: Any) -> Any:
         """Carry on natively from the call that Lockstep failed on, which has had no effect yet."""
-        if _is_strict() or (rec.pending is None and rec.started):
+        if is_strict() or (rec.pending is None and rec.started):
             _unwind(rec.frames)
             raise fault
         position.credit, position.latest_reason = 0, describe_fault(fault)
@@ -365,7 +363,3 @@ def _no_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
-
-
-def _is_strict() -> bool:
-    return os.environ.get("LOCKSTEP_STRICT", "0") not in ("", "0")

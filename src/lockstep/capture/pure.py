@@ -119,19 +119,18 @@ def _before_program(
     rec: Recording, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: Any, symbols: list[Symbol]
 ) -> Any:
     operands = (function, *map(rec.operand, (*args, *kwargs.values())))
-    template = call_template(len(args), list(kwargs))
-    label = _INFIX.get(function) if len(args) == 2 else None
+    template = (len(args) == 2 and _INFIX.get(function)) or call_template(len(args), list(kwargs))
     if type(value) is bool:
-        rec.expect(template, operands, value, label)
+        rec.expect(template, operands, value)
         return value
-    ref = rec.bind(template, operands, label)
+    ref = rec.bind(template, operands)
     return rec.symbol(value, ref=ref) if function in _SAME_TYPE_ALWAYS else rec.track(ref, value)
 
 
 def _from_program(
     rec: Recording, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: Any, symbols: list[Symbol]
 ) -> Any:
-    can_wait = function in _SAFE_LATER and type(value) is not bool
+    can_wait = _can_wait(rec, function, args, value)
     in_program = not kwargs and not (can_wait and any(symbol.call for symbol in symbols))
     if in_program and (var := rec.arithmetic(function, args, value)) is not None:
         if type(value) is not bool:
@@ -140,13 +139,15 @@ def _from_program(
         return value
     if not can_wait:
         raise Fresh
-    if function in (min, max) and len(set(map(type, args[0] if len(args) == 1 else args))) > 1:
-        raise Fresh
-    if function in (operator.truediv, operator.mod) and type(args[0]) is not str and rec.varying(args[1]):
-        raise Fresh
-    if function is round and type(value) is int:  # NaN would raise
-        raise Fresh
     return rec.symbol(value, call=(function, args, kwargs), inputs=tuple(symbols))
+
+
+def _can_wait(rec: Recording, function: Any, args: tuple[Any, ...], value: Any) -> bool:
+    if function in (min, max):
+        return len(set(map(type, args[0]))) == 1  # or the result's type would depend on the values
+    if function in (operator.truediv, operator.mod) and type(args[0]) is not str:
+        return not rec.varying(args[1])
+    return function in _SAFE_LATER and type(value) is not bool and not (function is round and type(value) is int)
 
 
 def identity_of(rec: Recording, _: Any, obj: Any) -> int:

@@ -97,7 +97,8 @@ class Builder:
         symbol = rec.varying(value)
         if symbol and symbol.call:
             function, args, kwargs = symbol.call
-            return self._call(function, *args, **kwargs)
+            operands = self._whole(*args, *kwargs.values())
+            return self._bind(call_template(len(args), list(kwargs)), function, *operands)
         if (output := rec.output(value)) is not None:
             if getattr(value, "__dict__", None):
                 self._unfilled.append(value)
@@ -106,6 +107,8 @@ class Builder:
             return rec.operand(value)
         if kind in _IMMUTABLE or kind.__module__ == "typing":
             return value
+        if kind is types.TracebackType:
+            return None  # a rebuilt exception starts a new one
         if kind is tuple:
             parts = tuple(map(self.operand, value))
             return self._bind(f"({EACH})", *parts) if any(type(part) is Ref for part in parts) else parts

@@ -96,6 +96,8 @@ class Script:
                 return operand.name
             if operand is None or type(operand) in (bool, str):
                 return repr(operand)
+            if type(operand) is int:
+                return f"({operand})"
             if id(operand) not in names:
                 names[id(operand)] = f"c{len(names)}"
                 namespace[names[id(operand)]] = operand

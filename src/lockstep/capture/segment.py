@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -29,7 +30,14 @@ class BreakInfo:
         return f"{self.where}: {self.reason}" if self.where else self.reason
 
 
+def is_strict() -> bool:
+    return os.environ.get("LOCKSTEP_STRICT", "0") not in ("", "0")
+
+
 def describe_fault(fault: Exception) -> str:
+    """The reason to give for falling back after a fault in Lockstep. Under LOCKSTEP_STRICT, raises the fault."""
+    if is_strict():
+        raise fault
     logging.getLogger("lockstep.breaks").debug("internal fault", exc_info=fault)
     return f"an internal fault ({type(fault).__name__}: {fault}); LOCKSTEP_STRICT=1 raises it"
 
@@ -56,7 +64,7 @@ class Graph(Protocol):
     checks: list[tuple[Location, Any]]
     fallback: BreakInfo | None  # why the backend refused it
 
-    def compile(self, script: Script, strict: bool) -> None: ...
+    def compile(self, script: Script) -> None: ...
 
     def describe(self) -> str: ...
 

@@ -27,6 +27,7 @@ ARRAYS: set[type] = set()
 """Their operators take each other and numbers, so the full protocol can be skipped."""
 
 _REFLECTIONS = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+_IMPURE = ("__enter__", "__exit__", "tofile", "dump")
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 
 
@@ -236,7 +237,7 @@ def _pure_method(rec: Recording, method: Any, /, *args: Any, **kwargs: Any) -> A
 
 def _pure_rule(function: Any) -> Rule | None:
     if type(function) in (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType):
-        return _pure_method if function.__objclass__ in PURE_TYPES else None
+        return _pure_method if function.__objclass__ in PURE_TYPES and function.__name__ not in _IMPURE else None
     return None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lockstep.capture.pure import derive, pinned
+from lockstep.capture.pure import derive, pinned, query
 from lockstep.capture.registry import Break, rule
 from lockstep.capture.rules.operators import PURE_TYPES
 from lockstep.capture.steps import call_template
@@ -24,6 +24,8 @@ BY_IDENTITY.add(np.bool_)
 BY_VALUE.update(type(np.dtype(kind)) for kind in (*_NUMPY_NUMBERS, np.bool_))
 _UFUNCS = "sqrt exp log log2 log10 cos sin tanh floor ceil abs power minimum maximum isnan isinf isfinite"
 rule(*_NUMPY_NUMBERS, *(getattr(np, name) for name in _UFUNCS.split()))(derive)
+
+rule(np.ndarray.__len__)(query)
 
 _LONGEST_LIST = 256
 
@@ -107,6 +109,13 @@ def _from_python(rec: TensorRecording, factory: Any, source: Any, /, *args: Any,
         return view if factory is torch.from_numpy else record(rec, factory, view, **options)
     operands = (factory, rec.operand(source), *options.values())
     return rec.read(call_template(1, list(options)), operands, rec.native(factory, source, **options))
+
+
+@rule(torch.Tensor, *(getattr(torch, f"{name}Tensor") for name in ("Float", "Double", "Long", "Int", "Bool", "Byte")))
+def _legacy_constructor(rec: TensorRecording, kind: Any, *args: Any) -> Any:
+    if len(args) != 1 or type(args[0]) is not list:
+        raise Break(f"torch.{kind.__name__}() is given something other than a list")
+    return record(rec, torch.tensor, args[0], dtype=kind().dtype)
 
 
 @rule(torch.full, torch.Tensor.new_full, torch.full_like)

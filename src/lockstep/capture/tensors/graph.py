@@ -89,7 +89,7 @@ class TraceGraph:
         self.fallback: BreakInfo | None = None
         self.program: Program | None = None
 
-    def compile(self, script: Script, strict: bool) -> None:
+    def compile(self, script: Script) -> None:
         if self.program is not None:
             return
         try:
@@ -98,8 +98,6 @@ class TraceGraph:
             self.fallback = BreakInfo(refusal.where or self.trace.nodes[0].where, refusal.reason)
             program = EagerProgram(self.trace)
         except Exception as fault:
-            if strict:
-                raise
             self.fallback = BreakInfo(self.trace.nodes[0].where, describe_fault(fault))
             program = EagerProgram(self.trace)
         script.guards += [pin_step(self.numbers[var], var.example, None) for var in program.pinned]

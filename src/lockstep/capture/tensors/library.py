@@ -21,6 +21,7 @@ _OPAQUE = (*torch_private.OPAQUE_MODULES, *_OPAQUE_PUBLIC)
 # The machine stays the same while the process runs, and thread hooks are guarded for every segment.
 rule(torch.cuda.is_available, torch.cuda.device_count, torch.cuda.is_bf16_supported, torch.xpu.is_available)(derive)
 rule(torch.accelerator.is_available, torch.accelerator.current_accelerator, torch.amp.is_autocast_available)(derive)
+rule(torch.cuda.amp.amp_definitely_not_available)(derive)
 rule(torch_private.log_api_usage, *torch_private.IMPLIED_BY_THREAD_HOOKS)(derive)
 rule(torch.get_num_threads, torch.get_default_device, torch.is_warn_always_enabled)(query)
 

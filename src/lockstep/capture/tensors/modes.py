@@ -100,22 +100,23 @@ def _effect_of(rec: TensorRecording, handle: Any) -> Effect | None:
 
 @rule(torch_private.InferenceMode)
 def _inference_mode(rec: TensorRecording, kind: Any, enabled: Any) -> Any:
-    return _promise(rec, kind, pinned(rec, enabled))
+    enabled = pinned(rec, enabled)
+    rec.mode()
+    rec.log_settings()  # leaving restores the settings of this moment, so a replay has to have them too
+    return _promise(rec, kind, enabled)
 
 
-@rule(torch_private.InferenceMode.__enter__)
+@rule(torch_private.InferenceMode.__enter__.__func__)
 def _enter_inference(rec: TensorRecording, enter: Any, guard: Any) -> None:
     if _effect_of(rec, guard) is None:
         raise Break("it enters an inference mode made before a break")
-    rec.mode()
-    rec.log_settings()
     enter(guard)
     rec.memo[id(guard), "entered"] = rec.defer(enter, guard), rec.settings[(torch.is_grad_enabled,)]
     rec.settings[(torch.is_grad_enabled,)] = torch.is_grad_enabled()
     rec.current_mode = None
 
 
-@rule(torch_private.InferenceMode.__exit__)
+@rule(torch_private.InferenceMode.__exit__.__func__)
 def _exit_inference(rec: TensorRecording, leave: Any, guard: Any, *error: Any) -> None:
     if (id(guard), "entered") not in rec.memo:
         raise Break("it leaves an inference mode that was entered before a break")

@@ -16,6 +16,7 @@ from lockstep.capture.pure import derive, pinned
 from lockstep.capture.registry import FINDERS, Break, Rule, rule
 from lockstep.capture.rules.attributes import FIELD_RULES
 from lockstep.capture.rules.operators import ARRAYS, PURE_TYPES
+from lockstep.capture.segment import describe_fault
 from lockstep.capture.tensors.graph import is_ordinary
 from lockstep.capture.tensors.recording import NUMBERS, TENSORS, TensorRecording
 from lockstep.capture.values import BY_IDENTITY, BY_VALUE, SCALARS, is_constant
@@ -114,6 +115,8 @@ def record(rec: TensorRecording, target: Any, /, *args: Any, **kwargs: Any) -> A
             rec.add_call(target, traced_args, traced_kwargs, _result_template(rec, result))
         except Break as refusal:
             rec.spoil(f"{name}() {refusal.reason}", (rec.where(), name))
+        except Exception as fault:  # the call has been made, and must not be made again
+            rec.spoil(describe_fault(fault))
     return result
 
 
