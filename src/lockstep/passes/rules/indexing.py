@@ -13,7 +13,7 @@ from lockstep.graph.ir import View
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.pointwise import clamp, converted, sigmoid
 from lockstep.passes.rules.registry import rule
-from lockstep.passes.rules.shapes import narrow, running_total
+from lockstep.passes.rules.shapes import add_at, narrow, running_total
 from lockstep.passes.terms import Decline, Operand, Term, broadcast, constant, gather, position, where
 
 
@@ -105,7 +105,7 @@ def _edge_pad(reflect: bool, out: Emitter, x: Term, pads: list[int]) -> Term:
 def _edge_pad_backward(reflect: bool, out: Emitter, grad: Term, x: Term, pads: list[int]) -> Term:
     total = running_total(out, constant(0, out.dtype))
     target, shift = _remapped(total, grad.shape, _edge_sources(reflect, x.shape, grad.shape, pads))
-    return out.filled(out.scatter(target, grad, shift, "add"))
+    return add_at(out, target, grad, shift)
 
 
 for _mode, _rank in product(("reflection", "replication"), (1, 2, 3)):

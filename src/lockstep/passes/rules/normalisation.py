@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.pointwise import exp, sqrt
 from lockstep.passes.rules.reductions import dims_of, moments
 from lockstep.passes.rules.registry import rule
-from lockstep.passes.rules.shapes import merged, split
+from lockstep.passes.rules.shapes import merged, split, stretched
 from lockstep.passes.terms import Decline, Term, apply, where
 
 
@@ -88,59 +89,65 @@ def _layer_norm_backward(
     return to_input, out.sum(grad * normalised, rows).drop(rows), out.sum(grad, rows).drop(rows)
 
 
-def _grouped(x: Term, groups: int) -> Term:
-    """With the dimensions batch, group, channel in the group, and then space."""
-    return Term.of(split(x.view, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))).widened()
+class _Groups:
+    """How group normalisation sees its tensors, so that the innermost loop is long.
 
+    Where space is innermost, the channels are split into group and channel in the group, and a group is one row. Where
+    the channels are, they stay whole, and each statistic is written out for every channel.
+    """
 
-def _by_channel_of(grouped: Term, vector: Term | None) -> Term | None:
-    return vector and Term.of(split(vector.view, grouped.shape[1:3])).place([1, 2], grouped.ndim)
+    def __init__(self, out: Emitter, x: Term, batch: int, channels: int, area: int, groups: int) -> None:
+        if x.shape[:2] != (batch, channels):
+            raise Decline
+        self.out, self.count = out, area * channels // groups
+        self.grouped = (batch, groups, channels // groups)
+        self.whole = area > 1 and x.view.strides[1] == 1
+        self.shape = x.shape if self.whole else (*self.grouped, *x.shape[2:])
+        self.space = range(2 if self.whole else 3, len(self.shape))
+
+    def tensor(self, x: Term) -> Term:
+        return Term.of(split(x.view, self.shape)).widened()
+
+    def parameter(self, vector: Term | None) -> Term | None:
+        dims = range(1, self.space.start)
+        return vector and Term.of(split(vector.view, self.shape[1 : dims.stop])).place(dims, len(self.shape))
+
+    def spread(self, statistic: Term) -> Term:
+        """From one number for each sample and group."""
+        statistic = statistic.widened()
+        statistic = stretched(self.out, statistic, 1, self.grouped[2]) if self.whole else statistic
+        return statistic.place([0, 1], len(self.shape))
+
+    def mean(self, x: Term) -> Term:
+        """For each sample and group. `x` may already be summed over space."""
+        if self.whole:
+            x = Term.of(split(self.out.store(self.out.sum(x, self.space)), self.grouped))
+        dims = range(2, x.ndim)
+        return self.out.sum(x, dims).drop(dims) / self.count
 
 
 @rule("native_group_norm")
-def _group_norm(
-    out: Emitter,
-    x: Term,
-    weight: Term | None,
-    bias: Term | None,
-    batch: int,
-    channels: int,
-    area: int,
-    groups: int,
-    eps: float,
-) -> tuple[Term, Term, Term]:
-    if x.shape[:2] != (batch, channels):
-        raise Decline
-    x = _grouped(x, groups)
-    dims = range(2, x.ndim)
-    mean, squares = moments(out, x, dims)
-    inverse_std = 1 / sqrt(squares / (area * channels // groups) + eps)
-    result = _affine((x - mean) * inverse_std, _by_channel_of(x, weight), _by_channel_of(x, bias))
-    return merged(out, result), mean.drop(dims), inverse_std.drop(dims)
+def _group_norm(out: Emitter, x: Term, weight: Term | None, bias: Term | None, *settings: Any) -> tuple[Term, ...]:
+    *sizes, eps = settings
+    groups = _Groups(out, x, *sizes)
+    x = groups.tensor(x)
+    mean = groups.mean(x)
+    centred = x - groups.spread(mean)
+    inverse_std = 1 / sqrt(groups.mean(centred * centred) + eps)
+    result = _affine(centred * groups.spread(inverse_std), groups.parameter(weight), groups.parameter(bias))
+    return merged(out, result), mean, inverse_std
 
 
 @rule("native_group_norm_backward")
 def _group_norm_backward(
-    out: Emitter,
-    grad: Term,
-    x: Term,
-    mean: Term,
-    inverse_std: Term,
-    weight: Term | None,
-    batch: int,
-    channels: int,
-    area: int,
-    groups: int,
-    wanted: list[bool],
+    out: Emitter, grad: Term, x: Term, mean: Term, inverse_std: Term, weight: Term | None, *settings: Any
 ) -> tuple[Term | None, ...]:
-    if x.shape[:2] != (batch, channels):
-        raise Decline
-    grad, x = _grouped(grad, groups), _grouped(x, groups)
-    mean, inverse_std = (each.widened().place([0, 1], x.ndim) for each in (mean, inverse_std))
-    normalised, weight = (x - mean) * inverse_std, _by_channel_of(x, weight)
-    # Sums over space serve all three gradients.
-    sums = [out.sum(each, range(3, x.ndim)) for each in (grad * normalised, grad)]
-    along, offset = (out.mean(_affine(each, weight, None), [2]) / area for each in sums)
+    *sizes, wanted = settings
+    groups = _Groups(out, x, *sizes)
+    grad, inverse_std, weight = groups.tensor(grad), groups.spread(inverse_std), groups.parameter(weight)
+    normalised = (groups.tensor(x) - groups.spread(mean)) * inverse_std
+    sums = [out.sum(each, groups.space) for each in (grad * normalised, grad)]  # these serve all three gradients
+    along, offset = (groups.spread(groups.mean(_affine(each, weight, None))) for each in sums)
     to_input = (_affine(grad, weight, None) - offset - normalised * along) * inverse_std
     to_parameters = [Term.of(out.store(out.sum(each, [0])).value.flat()) for each in sums]
     return merged(out, to_input) if wanted[0] else None, *to_parameters

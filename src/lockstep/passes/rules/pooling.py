@@ -17,10 +17,11 @@ from lockstep.graph import layout
 from lockstep.graph.ir import View
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.registry import rule
-from lockstep.passes.rules.shapes import merged, narrow, running_total, split
+from lockstep.passes.rules.shapes import add_at, merged, narrow, running_total, split, stretched
 from lockstep.passes.terms import Decline, Operand, Term, apply, constant, position, where
 
 _MOST_TAPS = 27
+_FEWEST_LANES = 8
 _LARGEST_EXACT_FACTOR = 8  # eager finds a pixel's source in float32, which first errs at some larger factors
 
 Sizes = int | Sequence[int]
@@ -112,6 +113,9 @@ def _window_sums(out: Emitter, padded: View, axes: Sequence[_Axis]) -> Term:
 def _spread(out: Emitter, x: Term, axes: Sequence[_Axis]) -> Term:
     """The transpose of `_window_sums`: each element adds up the windows that it lies in."""
     if all(axis.tiles for axis in axes):
+        if out.out.strides[-1] == 1 and 1 < axes[-1].kernel < _FEWEST_LANES:
+            x = stretched(out, x, -1, axes[-1].kernel)
+            axes = [*axes[:-1], axes[-1]._replace(windows=axes[-1].size, kernel=1)]
         batch = x.ndim - len(axes)
         shape = (*x.shape[:batch], *(size for axis in axes for size in (axis.windows, axis.kernel)))
         return merged(out, x.place([*range(batch), *range(batch, len(shape), 2)], len(shape)).expand(shape))
@@ -228,12 +232,7 @@ def _max_pool_backward(rank: int, out: Emitter, grad: Term, x: Term, *settings: 
         raise Decline
     valid = (places >= 0) & (places < size)
     target = View(total.value, grad.shape, plane.strides[:-1] + (0,) * rank)
-    # The scatter walks in the order of its dimensions, which for channels-last tensors is not that of memory.
-    order = layout.memory_order(total.strides)
-    values, shift = (
-        term.permute(order) for term in (where(valid, grad, 0), where(valid, places, 0) * plane.strides[-1])
-    )
-    return out.filled(out.scatter(layout.permute(target, order), values, shift, "add"))
+    return add_at(out, target, where(valid, grad, 0), where(valid, places, 0) * plane.strides[-1])
 
 
 def _whole_factors(

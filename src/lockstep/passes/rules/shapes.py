@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from lockstep.graph import layout
 from lockstep.graph.ir import Value, View
 from lockstep.passes.emitter import Emitter
-from lockstep.passes.terms import Term, computing_dtype
+from lockstep.passes.terms import Term, computing_dtype, gather, position
 
 
 def narrow(view: View, dim: int, start: int, size: int, step: int = 1) -> View:
@@ -31,3 +31,17 @@ def merged(out: Emitter, term: Term) -> Term:
 def running_total(out: Emitter, start: Term) -> View:
     """As `Emitter.fresh`, for scatters that combine. A 16-bit float is held as float32 and rounded once, at the end."""
     return out.store(start, View(Value(computing_dtype(out.dtype), out.out.value.size), *out.out[1:]))
+
+
+def add_at(out: Emitter, target: View, values: Term, shift: Term) -> Term:
+    """The call's result after a scatter into a `running_total`, which runs in the order of the result's memory."""
+    order = layout.memory_order(out.out.strides)
+    values, shift = (term.expand(target.shape).permute(order) for term in (values, shift))
+    return out.filled(out.scatter(layout.permute(target, order), values, shift, "add"))
+
+
+def stretched(out: Emitter, x: Term, dim: int, factor: int) -> Term:
+    """Each element `factor` times along `dim`, stored. A broadcast would leave vectors only `factor` lanes to fill."""
+    view, dim = x.view if type(x.expr) is View else out.store(x), dim % x.ndim
+    source = narrow(view, dim, 0, view.shape[dim] * factor, step=0)
+    return Term.of(out.store(gather(source, position(source.shape, dim) / factor * view.strides[dim])))
