@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.errors import Rerun
+from lockstep.errors import Misfit, Rerun
 from lockstep.trace.ir import Call, Number, NumberVar, TensorVar, Trace
 from lockstep.trace.replay import Replay
 from lockstep.trace.text import format_trace
@@ -25,6 +25,7 @@ class EagerProgram:
         self.library_calls = sum(isinstance(node, Call) for node in trace.nodes)
         self._writers = {node for node in trace.nodes if isinstance(node, Call) and _may_write(node)}
         self._last_uses = _last_uses(trace)
+        self._varying = _varying(trace)
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
         run = _UndoableReplay(self, tensors, numbers)
@@ -49,12 +50,25 @@ def _may_write(node: Call) -> bool:
     return name.endswith("_") or "out" in node.kwargs or any(part in name for part in _WRITE_WITHOUT_SAYING)
 
 
-def _variables(template: Any) -> Iterator[TensorVar]:
-    if isinstance(template, TensorVar):
+def _variables(template: Any, kind: Any = TensorVar) -> Iterator[Any]:
+    if isinstance(template, kind):
         yield template
+    elif isinstance(template, slice):
+        yield from _variables((template.start, template.stop, template.step), kind)
     elif isinstance(template, tuple | list):
         for part in template:
-            yield from _variables(part)
+            yield from _variables(part, kind)
+
+
+def _varying(trace: Trace) -> set[TensorVar]:
+    """The tensors whose shapes may follow those of the varying inputs."""
+    varying = set(trace.varying)
+    for node in trace.nodes if varying else ():
+        if isinstance(node, Call):
+            used = _variables((node.args, tuple(node.kwargs.values())), TensorVar | NumberVar)
+            if any(var in varying or isinstance(var, NumberVar) for var in used):
+                varying.update(_variables(node.result))
+    return varying
 
 
 def _last_uses(trace: Trace) -> dict[Any, list[TensorVar]]:
@@ -99,8 +113,14 @@ class _UndoableReplay(Replay):
         return super().call(node)
 
     def bind(self, template: Any, value: Any) -> None:
-        if isinstance(template, TensorVar) and template not in self.values and value.shape != template.type.shape:
-            raise Rerun("the shape of a result depends on the data")
+        if isinstance(template, tuple | list) and len(template) != len(value):
+            raise Misfit(f"a call gave {len(template)} tensors, and now gives {len(value)}")
+        if isinstance(template, TensorVar):
+            if self.values.get(template, value) is not value:
+                raise Misfit("a call returned its argument, and now returns a copy")
+            free = template in self.values or template in self.program._varying
+            if not free and value.shape != template.type.shape:
+                raise Rerun("the shape of a result depends on the data")
         super().bind(template, value)
 
     def _save(self, written: torch.Tensor) -> None:

@@ -8,7 +8,7 @@ objects are capture's own business.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -88,6 +88,21 @@ class Item:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Query:
+    """`getattr(tensor, method)(*args)`, for `size`, `stride`, `numel` or `is_contiguous` of a tensor whose sizes vary.
+
+    The argument of `is_contiguous`, if any, is its memory format. A number computed only from queries and constants may
+    be an argument of any `Call`.
+    """
+
+    tensor: TensorVar
+    method: str
+    args: tuple[Any, ...]
+    result: NumberVar
+    where: Location
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Arithmetic:
     """Python arithmetic on numbers, at least one of which came from a tensor. `op` is a key of `numbers.OPERATORS`."""
 
@@ -105,7 +120,7 @@ class Check:
     where: Location
 
 
-Node = Call | Item | Arithmetic | Check
+Node = Call | Item | Query | Arithmetic | Check
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -114,6 +129,9 @@ class Trace:
 
     `grads` gives the `.grad` on entry of every input whose `.grad` the trace reads or accumulates into: another
     input, or None. Outputs are results of nodes, never inputs.
+
+    `varying` gives the dims of inputs whose sizes may differ from their types. The strides of those inputs are free
+    too. A program raises `Misfit` for sizes or strides that it was not compiled for.
     """
 
     tensors: tuple[TensorVar, ...]
@@ -121,6 +139,7 @@ class Trace:
     grads: Mapping[TensorVar, TensorVar | None]
     nodes: tuple[Node, ...]
     outputs: tuple[Var, ...]
+    varying: Mapping[TensorVar, tuple[int, ...]] = field(default_factory=dict)
 
 
 class Program(Protocol):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lockstep.errors import Rerun
-from lockstep.trace.ir import Arithmetic, Call, Check, Item, Mode, Node, NumberVar, TensorVar, Trace, Var
+from lockstep.trace.ir import Arithmetic, Call, Check, Item, Mode, Node, NumberVar, Query, TensorVar, Trace, Var
 from lockstep.trace.numbers import OPERATORS
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
@@ -64,6 +64,8 @@ class Replay:
                 self.bind(node.result, self.call(node))
             case Item():
                 self.values[node.result] = self.item(node)
+            case Query():
+                self.values[node.result] = self.query(node)
             case Arithmetic():
                 self.values[node.result] = self.arithmetic(node)
             case Check():
@@ -75,6 +77,12 @@ class Replay:
 
     def item(self, node: Item) -> Any:
         return self.values[node.tensor].item()
+
+    def query(self, node: Query) -> Any:
+        tensor = self.values[node.tensor]
+        if node.method == "is_contiguous" and node.args:
+            return tensor.is_contiguous(memory_format=node.args[0])
+        return getattr(tensor, node.method)(*node.args)
 
     def arithmetic(self, node: Arithmetic) -> Any:
         result = OPERATORS[node.op](*self.resolve(node.args))

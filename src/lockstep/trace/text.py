@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from lockstep.trace.ir import Arithmetic, Call, Check, Item, Mode, Node, NumberVar, TensorVar, Trace
+from lockstep.trace.ir import Arithmetic, Call, Check, Item, Mode, Node, NumberVar, Query, TensorVar, Trace
 
 
 def format_trace(trace: Trace) -> str:
     lines = [f"input {_typed(var)}" for var in (*trace.tensors, *trace.numbers)]
     lines += [f"given {_show(leaf)}.grad is {_show(grad)}" for leaf, grad in trace.grads.items()]
+    lines += [f"dims {list(dims)} of {_show(var)} vary" for var, dims in trace.varying.items()]
     mode, where = Mode(grad=True), None
     for node in trace.nodes:
         if isinstance(node, Call) and node.mode != mode:
@@ -30,6 +31,8 @@ def _format_node(node: Node) -> str:
             return call if node.result is None else f"{_typed(node.result)} = {call}"
         case Item():
             return f"{_typed(node.result)} = {_show(node.tensor)}.item()"
+        case Query():
+            return f"{_typed(node.result)} = {_show(node.tensor)}.{node.method}({', '.join(map(_show, node.args))})"
         case Arithmetic():
             return f"{_typed(node.result)} = {node.op}({', '.join(map(_show, node.args))})"
         case Check():
@@ -60,4 +63,8 @@ def _show(template: Any) -> str:
             return f"[{', '.join(map(_show, template))}]"
         case tuple():
             return f"({', '.join(map(_show, template))}{',' if len(template) == 1 else ''})"
+        case slice():
+            return ":".join(
+                "" if part is None else _show(part) for part in (template.start, template.stop, template.step)
+            )
     return repr(template)

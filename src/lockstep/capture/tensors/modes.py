@@ -106,7 +106,7 @@ def _inference_mode(rec: TensorRecording, kind: Any, enabled: Any) -> Any:
     return _promise(rec, kind, enabled)
 
 
-@rule(torch_private.InferenceMode.__enter__.__func__)
+@rule(vars(torch_private.InferenceMode)["__enter__"].__func__)
 def _enter_inference(rec: TensorRecording, enter: Any, guard: Any) -> None:
     if _effect_of(rec, guard) is None:
         raise Break("it enters an inference mode made before a break")
@@ -116,7 +116,7 @@ def _enter_inference(rec: TensorRecording, enter: Any, guard: Any) -> None:
     rec.current_mode = None
 
 
-@rule(torch_private.InferenceMode.__exit__.__func__)
+@rule(vars(torch_private.InferenceMode)["__exit__"].__func__)
 def _exit_inference(rec: TensorRecording, leave: Any, guard: Any, *error: Any) -> None:
     if (id(guard), "entered") not in rec.memo:
         raise Break("it leaves an inference mode that was entered before a break")
