@@ -119,3 +119,18 @@ def test_an_operator_that_uses_its_output_as_a_larger_scratch():
 
 def test_an_empty_output_is_resized():
     agree(lambda x: torch.add(x, x, out=torch.empty(0)) * 2, torch.randn(3, 5), kernels=1)
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "dtype"),
+    [
+        (lambda: torch.nn.LSTM(64, 4), (64, 128, 64), torch.float32),
+        (lambda: torch.nn.BatchNorm1d(128), (64, 128, 64), torch.bfloat16),
+        (lambda: torch.nn.LayerNorm(64), (64, 128, 64), torch.bfloat16),
+    ],
+    ids=["lstm", "batch norm", "layer norm"],
+)
+@pytest.mark.parametrize("backend", ["fuse", "aten"])
+def test_large_operands_of_an_operator_whose_meta_kernel_differs(build, shape, dtype, backend):
+    step = with_backward(lambda module, x: module(x)[0][:2])
+    agree(step, build().to(dtype), torch.randn(shape, dtype=dtype), library_calls=None, backend=backend)

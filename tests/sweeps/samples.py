@@ -91,6 +91,30 @@ def _in_place_calls(info, dtype):
             yield info.inplace_variant, (sample.input, *sample.args), sample.kwargs
 
 
+def _shuffled(tensor):
+    """The same values, with the dimensions in a random order in memory, and half the time with gaps between them."""
+    if not is_plain(tensor):
+        return tensor
+    order, step = random.sample(range(tensor.ndim), tensor.ndim), random.choice((1, 2))
+    spaced = torch.empty_permuted((*tensor.shape, step), (*order, tensor.ndim), dtype=tensor.dtype)[..., -1]
+    return spaced.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+def _strided_calls(info, dtype):
+    for function, *arguments in _operator_calls(info, dtype):
+        yield function, *_pytree.tree_map_only(torch.Tensor, _shuffled, arguments)
+
+
+def _under_autocast(function, *args, **kwargs):
+    with torch.autocast("cpu", torch.bfloat16):
+        return function(*args, **kwargs)
+
+
+def _autocast_calls(calls):
+    for function, args, kwargs in calls():
+        yield _under_autocast, (function, *args), kwargs
+
+
 def _module_calls(info, dtype, training):
     for sample in info.module_inputs_func(info, device="cpu", dtype=dtype, requires_grad=True, training=training):
         if sample.forward_input is not None:
@@ -102,7 +126,10 @@ def _module_calls(info, dtype, training):
 
 
 def cases(dtypes=DTYPES, limit=None, seed=0):
-    """By name, as `database/entry/dtype`. `limit` is the most samples that a case takes."""
+    """By name, as `database/entry/dtype`. `limit` is the most samples that a case takes.
+
+    Beside `op` and `module`, the databases are those samples again: `in-place`, `strided` and under `autocast`.
+    """
     found = {}
     for name in dtypes:
         dtype = getattr(torch, name)
@@ -110,6 +137,11 @@ def cases(dtypes=DTYPES, limit=None, seed=0):
             if dtype in info.supported_dtypes("cpu"):
                 calls = partial(_operator_calls, info, dtype)
                 found[f"op/{info.full_name}/{name}"] = calls, info.name in _UNDEFINED
+                if dtype is torch.float32:
+                    found[f"strided/{info.full_name}/{name}"] = (
+                        partial(_strided_calls, info, dtype),
+                        info.name in _UNDEFINED,
+                    )
                 if info.inplace_variant is not None:
                     found[f"in-place/{info.full_name}/{name}"] = partial(_in_place_calls, info, dtype), False
         for info in common_modules.module_db:
@@ -117,6 +149,8 @@ def cases(dtypes=DTYPES, limit=None, seed=0):
                 for mode in ("train", "eval") if info.train_and_eval_differ else ("train",):
                     calls = partial(_module_calls, info, dtype, mode == "train")
                     found[f"module/{info.name}.{mode}/{name}"] = calls, False
+                    if dtype is torch.float32:
+                        found[f"autocast/{info.name}.{mode}/{name}"] = partial(_autocast_calls, calls), False
     return {
         name: partial(_check, calls, limit, f"{seed}{name}", undefined) for name, (calls, undefined) in found.items()
     }

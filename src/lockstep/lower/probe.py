@@ -21,6 +21,13 @@ from lockstep.torch_private import Operator
 
 _WORTH_SKIPPING = 1 << 19  # elements from which running the kernel costs more than a meta kernel does
 _ALWAYS_CONTIGUOUS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+# With the elementwise operators, those whose meta kernels are known to agree with eager. Many don't: they give the
+# statistics of a normalisation another dtype, or the workspace of an LSTM another size.
+_TRUSTED = _ALWAYS_CONTIGUOUS | frozenset(
+    "_to_copy copy_ fill_ zero_ empty_like zeros_like ones_like cat sum mean linalg_vector_norm embedding "  # noqa: SIM905
+    "embedding_dense_backward _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data "
+    "nll_loss_forward nll_loss_backward".split()
+)
 _EXAMPLES = {dtype: kind(1) for kind, dtype in NUMBER_DTYPES.items()}
 
 
@@ -86,8 +93,9 @@ def _find(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Out
         attempts = [True]  # running these for real would have effects
     else:
         large = any(view.numel >= _WORTH_SKIPPING for view in views)
+        trusted = name in _TRUSTED or torch.Tag.pointwise in op.tags
         predictable = name in _ALWAYS_CONTIGUOUS or all(layout.walk(view).strides in ((), (1,)) for view in views)
-        attempts = [True, False] if large and predictable else [False, True]
+        attempts = [True, False] if large and trusted and predictable else [False, True]
     device = torch.device(kwargs.get("device") or next((view.value.device for view in views), "cpu"))
     for on_meta in attempts[:-1]:
         with suppress(RuntimeError, IndexError, ValueError):  # zeros aren't valid input to every operator
