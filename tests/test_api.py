@@ -21,6 +21,7 @@ from lockstep import backends
 from lockstep.capture import dispatch
 from lockstep.capture.tensors.recording import TensorRecording
 from lockstep.errors import Unsupported
+from lockstep.trace.eager import EagerProgram
 
 X = torch.ones(2)
 
@@ -230,7 +231,7 @@ def test_a_fault_falls_back_with_no_effect_repeated(where, monkeypatch):
 
 def test_a_trace_that_the_backend_refuses_runs_eagerly(monkeypatch):
     def refuse(trace):
-        raise Unsupported("no kernel for this", trace.nodes[-1].where)
+        raise Unsupported("no kernel for this")
 
     monkeypatch.setattr(backends, "resolve", lambda name: refuse)
     step, total, _ = counting_step()
@@ -241,6 +242,25 @@ def test_a_trace_that_the_backend_refuses_runs_eagerly(monkeypatch):
     whole = lockstep.compile(step, fullgraph=True)
     with pytest.raises(lockstep.GraphBreak, match="no kernel for this"):
         whole(), whole()
+
+
+def test_only_the_line_that_the_backend_refuses_runs_eagerly(monkeypatch):
+    def refuse_cosines(trace):
+        for node in trace.nodes:
+            if node.target.__name__ == "cos":
+                raise Unsupported("no kernel for this", node.where)
+        return EagerProgram(trace)
+
+    def step(x):
+        y = x.sin()
+        y = y.cos()
+        return y + 1
+
+    monkeypatch.setattr(backends, "resolve", lambda name: refuse_cosines)
+    f = lockstep.compile(step)
+    with pytest.warns(lockstep.EagerWarning, match=f":{step.__code__.co_firstlineno + 2}: .*no kernel") as caught:
+        assert all(torch.equal(f(X), step(X)) for _ in range(3))
+    assert (len(caught), lockstep.stats(f).graphs, lockstep.stats(f).compiled) == (1, 2, True)
 
 
 def test_a_newer_python_runs_eagerly(monkeypatch):

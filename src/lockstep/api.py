@@ -33,7 +33,8 @@ def compile(
     """Compile a callable. An `nn.Module` is compiled in place and returned. Also works as a decorator.
 
     With `fullgraph=True`, a call raises `GraphBreak` where part of it would otherwise run eagerly.
-    Sizes are always specialised, whatever `dynamic` is.
+    With `dynamic=None` a size becomes symbolic once it has been seen to change. With True the sizes of the arguments
+    start that way, and with False every new size compiles again.
     """
     if function is None:
         return functools.partial(compile, backend=backend, fullgraph=fullgraph, dynamic=dynamic)
@@ -43,7 +44,7 @@ def compile(
         raise ValueError(f"dynamic must be None, True or False, not {dynamic!r}")
     from lockstep import backends, wrappers
 
-    return wrappers.wrap(function, backends.resolve(backend), fullgraph)
+    return wrappers.wrap(function, backends.resolve(backend), fullgraph, dynamic)
 
 
 def disable(function: F) -> F:

@@ -77,8 +77,8 @@ class ModuleCall:
         return type(None), ()  # a copy of the module is not compiled
 
 
-def wrap(function: Any, backend: Backend, fullgraph: bool) -> Any:
-    dispatcher = Dispatcher(functools.partial(TensorRecording, backend), fullgraph)
+def wrap(function: Any, backend: Backend, fullgraph: bool, dynamic: bool | None = None) -> Any:
+    dispatcher = Dispatcher(functools.partial(TensorRecording, backend, dynamic=dynamic), fullgraph)
     _dispatchers.add(dispatcher)
     if isinstance(function, torch.nn.Module):
         setattr(function, torch_private.COMPILED_CALL, ModuleCall(function, dispatcher))

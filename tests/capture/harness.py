@@ -54,11 +54,11 @@ def assert_same(got, want, where="result"):
         assert (type(got), got) == (type(want), want), where
 
 
-def compare(scenario, *, graphs=1, breaks=0, backend="eager"):
+def compare(scenario, *, graphs=1, breaks=0, backend="eager", **options):
     """`scenario(jit)` must give eager's results and random state, with its last call compiled as described."""
     torch.manual_seed(0)
     want = scenario(lambda function: function), torch.get_rng_state()
-    jit = Compiler(backend=backend)
+    jit = Compiler(backend=backend, **options)
     torch.manual_seed(0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", lockstep.EagerWarning)

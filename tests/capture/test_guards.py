@@ -164,7 +164,7 @@ def test_backs_off_and_names_what_keeps_changing():
         g = jit(lambda batch: batch * 2)
         return [g(torch.ones(size)) for size in (*range(2, 20), 2, 2)]
 
-    jit = compare(scenario)
+    jit = compare(scenario, dynamic=False)
     (warning,) = jit.warnings
     assert "keeps having to record" in warning
     assert "batch.shape was (8,), and is now (9,)" in warning
@@ -172,7 +172,7 @@ def test_backs_off_and_names_what_keeps_changing():
 
 def test_the_number_of_variants_is_bounded(monkeypatch):
     monkeypatch.setattr(dispatch, "MOST_VARIANTS", 3)
-    g = lockstep.compile(lambda x: x * 2, backend="eager")
+    g = lockstep.compile(lambda x: x * 2, backend="eager", dynamic=False)
     for size in range(1, 7):
         for _ in range(2):
             g(torch.ones(size))

@@ -142,6 +142,11 @@ def test_scheduler(name):
     assert sum(not stats.compiled for stats in jit.history) <= 5
 
 
+def test_a_scheduler_does_not_recompile_a_fused_optimizer(backend):
+    scenario = train(lambda parameters: optim.AdamW(parameters, fused=True), SCHEDULERS["ExponentialLR"])
+    assert compare(scenario, backend=backend).last.compilations == 1
+
+
 def test_parameter_groups_and_a_tensor_learning_rate(backend):
     def make(parameters):
         return optim.AdamW([{"params": parameters[:1], "lr": torch.tensor(0.1)}, {"params": parameters[1:]}])

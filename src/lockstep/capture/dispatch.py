@@ -18,12 +18,11 @@ from lockstep.capture.interpreter.frames import Frame, user_location
 from lockstep.capture.interpreter.machine import Machine, Raised
 from lockstep.capture.interpreter.opcodes import NEWEST_VERSION, VERSION
 from lockstep.capture.rebuild import Unbuildable
-from lockstep.capture.recording import PINNED, Lesson, Recording
+from lockstep.capture.recording import BRANCH, PINNED, REFUSED, Lesson, Recording
 from lockstep.capture.registry import Break
-from lockstep.capture.script import Failure
 from lockstep.capture.segment import BreakInfo, Segment, Suspended, describe_fault, finish, is_strict, suspend
 from lockstep.capture.steps import MISS
-from lockstep.errors import EagerWarning, GraphBreak, Location, Rerun
+from lockstep.errors import EagerWarning, GraphBreak, Location, Misfit, Rerun
 
 __all__ = ["CallReport", "Dispatcher", "rules"]
 
@@ -33,7 +32,6 @@ RECORDINGS = 8  # in a row at one position, before it backs off
 HITS_PER_RECORDING = 16  # earn one more
 EAGER_CALLS_PER_RECORDING = 500  # and so do these, in case things have settled
 CHANGES_BEFORE_BREAK = 5
-BRANCH = "a branch on a tensor's value"
 
 _recompiles, _breaks, _graphs = (logging.getLogger(f"lockstep.{name}") for name in ("recompiles", "breaks", "graphs"))
 _compiling = threading.RLock()
@@ -61,6 +59,7 @@ class Position:
         self.latest_call = 0
         self.recorded_in_call = 0
         self.latest_reason = ""
+        self.misfit = ""  # why a program last turned down sizes that its guards let through
 
 
 class _Abort(BaseException):
@@ -79,7 +78,7 @@ class Dispatcher:
     def reset(self) -> None:
         self.entry = Position()
         self.positions: dict[tuple[Any, ...], Position] = {}
-        self.lessons: set[Lesson] = set()
+        self.lessons: dict[Lesson, str] = {}
         self.changes: Counter[Lesson] = Counter()
         self.warned: dict[BreakInfo, None] = {}
         self.history: deque[str] = deque(maxlen=64)
@@ -131,7 +130,7 @@ class Dispatcher:
             graph = segment.graph
             if failed and graph and graph.checks[: len(failed)] == failed:
                 continue
-            if segment.run is None and not self._prepare(segment, call, first, args, kwargs):
+            if segment.run is None and not self._prepare(position, segment, call, first, args, kwargs):
                 continue
             if graph and graph.fallback and segment.cause is None and args is not None:
                 # Replaying a whole call eagerly would only be slower than making it.
@@ -144,6 +143,9 @@ class Dispatcher:
                 if state is MISS:
                     continue
                 call.frames = state.frames if type(state) is Suspended else None
+            except Misfit as misfit:
+                position.misfit = misfit.reason
+                continue
             except Rerun as rerun:
                 if graph is None or rerun.check is None:
                     failed = rerun
@@ -155,7 +157,7 @@ class Dispatcher:
                     interrupts.release(held)
             segment.hits += 1
             position.credit += 1 / HITS_PER_RECORDING
-            if position.variants[0] is not segment:
+            if position.variants[:1] != [segment]:
                 position.variants = [segment, *(each for each in position.variants if each is not segment)]
             if graph and graph.fallback:
                 call.compiled = False
@@ -170,7 +172,7 @@ class Dispatcher:
             return state
         return self._miss(position, call, failed, first, args, kwargs)
 
-    def _prepare(self, segment: Segment, call: CallReport, *roots: Any) -> bool:
+    def _prepare(self, position: Position, segment: Segment, call: CallReport, *roots: Any) -> bool:
         """Compile a segment if this is the first call to match it."""
         if not segment.script.matches(*roots):
             return False
@@ -182,6 +184,11 @@ class Dispatcher:
                 graph.compile(segment.script)
                 if graph.fallback and self.fullgraph:
                     raise GraphBreak(str(graph.fallback))
+                if graph.fallback and graph.avoidable and (graph.avoidable, REFUSED) not in self.lessons:
+                    self.lessons[graph.avoidable, REFUSED] = graph.fallback.reason
+                    position.variants = [each for each in position.variants if each is not segment]
+                    position.credit += 1
+                    return False
             compiled = time.perf_counter()
             segment.run = segment.script.link()
         if graph and graph.fallback:
@@ -200,7 +207,7 @@ class Dispatcher:
             newest = ".".join(map(str, NEWEST_VERSION))
             return self._give_up(call, BreakInfo(None, f"Python is newer than {newest}"), first, args, kwargs)
         start = _start_of(first, args)
-        if obstacle := self.new_recording([]).obstacle():
+        if obstacle := self.new_recording([], {}).obstacle():
             return self._give_up(call, BreakInfo(start, obstacle), first, args, kwargs)
         new_call = position.latest_call != call.number
         position.credit = min(position.credit, RECORDINGS)
@@ -213,13 +220,13 @@ class Dispatcher:
                 self._warn(cause, "keeps having to record this code again, and runs it eagerly")
             return self._run_eagerly(call, first, args, kwargs)
         reason, lesson = self._why(position, failed, first, args, kwargs)
-        if position.variants:
+        if position.latest_call:
             position.latest_reason = reason
             self._note(f"call {call.number}: recording {start} again: {reason}")
         if lesson and new_call and not self.fullgraph:
             self.changes[lesson] += 1
             if self.changes[lesson] == CHANGES_BEFORE_BREAK:
-                self.lessons.add(lesson)
+                self.lessons[lesson] = reason
                 position.credit, position.variants = RECORDINGS, []
         with _no_collection():
             state = self._record(position, call, start, reason, first, args, kwargs)
@@ -231,11 +238,17 @@ class Dispatcher:
     def _why(self, position: Position, failed: Any, *roots: Any) -> tuple[str, Lesson | None]:
         if failed:
             return f"{BRANCH} at {failed[-1][0]} went another way", (failed[-1][0], BRANCH)
-        failures = [each for segment in position.variants[:4] if (each := segment.script.first_failure(*roots))]
-        if not failures:
-            return "first seen", None
-        nearest: Failure = max(failures, key=lambda failure: failure.position)
+        scripts = [segment.script for segment in position.variants[:4]]
+        failures = [script.first_failure(*roots) for script in scripts]
+        if None in failures or not failures:
+            return position.misfit or "first seen", None
+        script, nearest = max(zip(scripts, filter(None, failures), strict=True), key=lambda pair: pair[1].position)
         step = nearest.step
+        # A size is often pinned as a number before its tensor is checked.
+        resized = script.first_failure(*roots, ignoring=PINNED) if step.label == PINNED else nearest
+        if resized and not self.lessons.keys() >= set(resized.lessons):
+            self.lessons.update(dict.fromkeys(resized.lessons, ""))
+            position.variants = [each for each in position.variants if each.run is not None]
         lesson = (step.where, step.describe()) if step.label == PINNED else None
         return nearest.text + (f" (read at {step.where})" if step.where else ""), lesson
 
@@ -283,7 +296,7 @@ class Dispatcher:
         assert rec.spoiled is not None
         where, position.latest_reason, lesson = rec.spoiled
         if lesson:
-            self.lessons.add(lesson)
+            self.lessons[lesson] = position.latest_reason
         elif position.latest_reason:
             cause = BreakInfo(where or start, position.latest_reason)
             if self.fullgraph:

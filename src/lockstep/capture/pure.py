@@ -16,29 +16,12 @@ from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.recording import Fresh, Recording
 from lockstep.capture.registry import Break, name_of
 from lockstep.capture.steps import call_template
-from lockstep.capture.values import SCALARS, Symbol, is_constant
+from lockstep.capture.values import SCALARS, TUPLE_LIKE, Symbol, is_constant
 
 # What may wait until after the program, where it is too late to raise an exception or to take another branch.
-_SAFE_LATER = {
-    *(
-        float.__format__,
-        int.__format__,
-        format,
-        str,
-        repr,
-        float,
-        abs,
-        min,
-        max,
-        round,
-        str.join,
-        str.format,
-        str.__mod__,
-        operator.mod,
-    ),
-    *(operator.add, operator.iadd, operator.sub, operator.mul, operator.truediv, operator.neg),
-}
-_SAME_TYPE_ALWAYS = {operator.add, operator.sub, operator.mul, operator.truediv, operator.iadd, operator.neg, float}
+_TEXT = (float.__format__, int.__format__, format, str, repr, str.join, str.format, str.__mod__)
+_ARITHMETIC = (operator.add, operator.iadd, operator.sub, operator.mul, operator.truediv, operator.neg, float)
+_SAFE_LATER = {*_TEXT, *_ARITHMETIC, operator.mod, abs, round}
 
 
 def data(rec: Recording, value: Any, symbols: list[Symbol]) -> Any:
@@ -50,7 +33,7 @@ def data(rec: Recording, value: Any, symbols: list[Symbol]) -> Any:
         return value
     if is_constant(value):
         return value
-    if kind is list or kind is tuple:
+    if kind is list or kind is tuple or kind in TUPLE_LIKE:
         return kind([data(rec, item, symbols) for item in items_of(rec, value)])
     if kind is slice:
         return slice(*(pinned(rec, rec.call(getattr, (value, part))) for part in ("start", "stop", "step")))
@@ -124,7 +107,7 @@ def _before_program(
         rec.expect(template, operands, value)
         return value
     ref = rec.bind(template, operands)
-    return rec.symbol(value, ref=ref) if function in _SAME_TYPE_ALWAYS else rec.track(ref, value)
+    return rec.symbol(value, ref=ref) if function in _ARITHMETIC else rec.track(ref, value)
 
 
 def _from_program(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -13,12 +13,16 @@ from lockstep.capture.interpreter.primitives import NULL
 from lockstep.capture.registry import RULES, TYPE_RULES, Break, name_of
 from lockstep.capture.script import Script
 from lockstep.capture.steps import EACH, Ref, Step, underlying
-from lockstep.capture.values import BY_VALUE, SCALARS, TRUSTED, Symbol, is_constant, is_unique
+from lockstep.capture.values import BY_VALUE, SCALARS, TRUSTED, TUPLE_LIKE, Symbol, is_constant, is_unique
 from lockstep.errors import Location
 
 Lesson = tuple[Location | None, str]
-"""A line, and what went wrong there often enough that later recordings should break at it."""
+"""A line or None, and something that went wrong there which later recordings should allow for."""
+Lessons = Mapping[Lesson, str]
+"""With the reason to give for any break that a lesson causes."""
 
+BRANCH = "a branch on a tensor's value"
+REFUSED = "the backend refused a call"
 PINNED = "the value of {0}"
 MOST_CALLS = 20_000_000
 
@@ -40,7 +44,7 @@ class Fresh(Exception):
 class Recording(Machine):
     """Knows nothing of tensors: a subclass fills in the methods at the end."""
 
-    def __init__(self, frames: list[Frame], lessons: Collection[Lesson] = ()) -> None:
+    def __init__(self, frames: list[Frame], lessons: Lessons) -> None:
         super().__init__(frames)
         self.lessons = lessons
         self.script = Script()
@@ -227,6 +231,9 @@ class Recording(Machine):
             return self.script.class_operand(value)
         if kind in SCALARS or is_constant(value) or _is_literal(value):
             return value
+        if kind in TUPLE_LIKE:
+            parts = self.operand(tuple(value))
+            return self.bind("{0}({1})", (kind, parts), "{1}") if type(parts) is Ref else kind(parts)
         if kind is tuple or kind is list:
             parts = tuple(map(self.operand, value))
             if any(type(part) is Ref for part in parts):

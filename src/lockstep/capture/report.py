@@ -45,7 +45,7 @@ def _graph_lines(number: int, segment: Segment) -> list[str]:
     lines += [f"  from {segment.start}", *_source(segment.start)]
     if segment.cause:
         lines += [f"  to the break at {segment.cause.where}", *_source(segment.cause.where)]
-    for where, outcome in dict.fromkeys(graph.checks):
+    for where, outcome in dict.fromkeys(graph.branches):
         lines += [f"  while the value tested at {where} is {outcome}", *_source(where)]
     text = graph.describe().splitlines()
     if len(text) > _MOST_LINES:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -24,6 +24,7 @@ class Failure:
     step: Step
     position: int
     text: str
+    lessons: Sequence[Any] = ()
 
 
 class Script:
@@ -55,7 +56,8 @@ class Script:
             self._classes[id(cls)] = operand
         return operand
 
-    def first_failure(self, *roots: Any) -> Failure | None:
+    def first_failure(self, *roots: Any, ignoring: str | None = None) -> Failure | None:
+        """`ignoring` is the label of guards to pass over."""
         values = {ref.name: value for ref, value in zip(self.roots, roots, strict=True)}
         for position, step in enumerate(self.guards):
             operands = [values[each.name] if type(each) is Ref else each for each in step.operands]
@@ -67,9 +69,12 @@ class Script:
                 wanted = values[step.expected.name] if type(step.expected) is Ref else step.expected
                 if found is wanted if step.test == "is" else found == wanted:
                     continue
+                if ignoring and step.label == ignoring:
+                    continue
             except Exception:
                 return Failure(step, position, f"{step.describe()} can no longer be read")
-            return Failure(step, position, step.explain(*operands) if step.explain else _changed(step, wanted, found))
+            text = step.explain(*operands) if step.explain else _changed(step, wanted, found)
+            return Failure(step, position, text, step.learn(*operands) if step.learn else ())
         return None
 
     def matches(self, *roots: Any) -> bool:

@@ -62,7 +62,9 @@ class Graph(Protocol):
     kernels: int
     library_calls: int
     checks: list[tuple[Location, Any]]
+    branches: list[tuple[Location, Any]]  # the checks on tensors' values
     fallback: BreakInfo | None  # why the backend refused it
+    avoidable: Location | None  # the line that it refused, if the rest could be compiled without it
 
     def compile(self, script: Script) -> None: ...
 

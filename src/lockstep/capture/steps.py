@@ -49,6 +49,7 @@ class Step:
     test: str | None = None  # "is" or "=="
     expected: Any = None
     explain: Callable[..., str] | None = None  # words a failure, given the operands' values
+    learn: Callable[..., Any] | None = None  # gives the lessons of a failure, likewise
 
     def describe(self, depth: int = 12) -> str:
         parts = [_Shown(each, depth) for each in self.operands[:8]]

@@ -64,6 +64,9 @@ BY_IDENTITY: set[type] = {
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType),
 }
+TUPLE_LIKE: set[type] = set()
+"""Native subclasses of tuple that are made from a list of their items."""
+
 TRUSTED: set[int] = {id(vars(module)) for module in (prelude, iterators, machine)}
 """The globals of Lockstep's own interpreted code."""
 

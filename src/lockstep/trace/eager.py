@@ -9,7 +9,7 @@ import torch
 
 from lockstep import torch_private
 from lockstep.errors import Misfit, Rerun
-from lockstep.trace.ir import Call, Number, NumberVar, TensorVar, Trace
+from lockstep.trace.ir import Call, Number, NumberVar, TensorVar, Trace, variables_in
 from lockstep.trace.replay import Replay
 from lockstep.trace.text import format_trace
 
@@ -18,6 +18,7 @@ _WRITE_WITHOUT_SAYING = ("batch_norm", "instance_norm", "rrelu", "fused_moving_a
 
 class EagerProgram:
     kernels = 0
+    checks_sizes = True
     pinned: Sequence[NumberVar] = ()
 
     def __init__(self, trace: Trace) -> None:
@@ -50,14 +51,8 @@ def _may_write(node: Call) -> bool:
     return name.endswith("_") or "out" in node.kwargs or any(part in name for part in _WRITE_WITHOUT_SAYING)
 
 
-def _variables(template: Any, kind: Any = TensorVar) -> Iterator[Any]:
-    if isinstance(template, kind):
-        yield template
-    elif isinstance(template, slice):
-        yield from _variables((template.start, template.stop, template.step), kind)
-    elif isinstance(template, tuple | list):
-        for part in template:
-            yield from _variables(part, kind)
+def _tensors_in(template: Any) -> Iterator[TensorVar]:
+    return (var for var in variables_in(template) if isinstance(var, TensorVar))
 
 
 def _varying(trace: Trace) -> set[TensorVar]:
@@ -65,9 +60,9 @@ def _varying(trace: Trace) -> set[TensorVar]:
     varying = set(trace.varying)
     for node in trace.nodes if varying else ():
         if isinstance(node, Call):
-            used = _variables((node.args, tuple(node.kwargs.values())), TensorVar | NumberVar)
+            used = variables_in((node.args, tuple(node.kwargs.values())))
             if any(var in varying or isinstance(var, NumberVar) for var in used):
-                varying.update(_variables(node.result))
+                varying.update(_tensors_in(node.result))
     return varying
 
 
@@ -76,7 +71,7 @@ def _last_uses(trace: Trace) -> dict[Any, list[TensorVar]]:
     last: dict[Any, Any] = {}
     for node in trace.nodes:
         used = (node.args, tuple(node.kwargs.values()), node.result) if isinstance(node, Call) else ()
-        last.update(dict.fromkeys(_variables((used, getattr(node, "tensor", None))), node))
+        last.update(dict.fromkeys(_tensors_in((used, getattr(node, "tensor", None))), node))
     kept, dying = {*trace.tensors, *trace.outputs}, {}  # type: ignore[var-annotated]
     for var, node in last.items():
         if var not in kept:
@@ -104,7 +99,7 @@ class _UndoableReplay(Replay):
 
     def call(self, node: Call) -> Any:
         if node in self.program._writers:
-            for var in _variables((node.args, tuple(node.kwargs.values()))):
+            for var in _tensors_in((node.args, tuple(node.kwargs.values()))):
                 self._save(self.values[var])
         elif node.target is torch.autograd.backward:
             for _, grad in self.grads:

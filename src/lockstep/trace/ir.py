@@ -7,7 +7,7 @@ objects are capture's own business.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -50,6 +50,17 @@ class NumberVar:
 
 
 Var = TensorVar | NumberVar
+
+
+def variables_in(template: Any) -> Iterator[Any]:
+    """The variables in a node's arguments or result."""
+    if isinstance(template, TensorVar | NumberVar):
+        yield template
+    elif isinstance(template, slice):
+        yield from variables_in((template.start, template.stop, template.step))
+    elif isinstance(template, tuple | list):
+        for part in template:
+            yield from variables_in(part)
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +142,8 @@ class Trace:
     input, or None. Outputs are results of nodes, never inputs.
 
     `varying` gives the dims of inputs whose sizes may differ from their types. The strides of those inputs are free
-    too. A program raises `Misfit` for sizes or strides that it was not compiled for.
+    too. A program whose `checks_sizes` is true raises `Misfit` for sizes or strides that it was not compiled for.
+    Any other program is only called with the recorded ones.
     """
 
     tensors: tuple[TensorVar, ...]

@@ -155,6 +155,12 @@ def compare(left: Any, right: Any, name: str, reflected: str, symbol: str) -> An
     raise TypeError(f"{symbol!r} not supported between instances of {first.__name__!r} and {second.__name__!r}")
 
 
+def round_towards(value: float, direction: int) -> int:
+    """`math.floor` or `math.ceil`, in operations that a program has."""
+    whole = int(value)
+    return whole + direction if (value - whole) * direction > 0 else whole
+
+
 def not_equal(left: Any, right: Any) -> Any:
     result = special(left, "__eq__")(right)
     return result if result is NotImplemented else not result

@@ -26,9 +26,11 @@ PURE_TYPES: set[type] = {int, float, complex, bool, str, bytes, range, slice, ty
 ARRAYS: set[type] = set()
 """Their operators take each other and numbers, so the full protocol can be skipped."""
 
+CONTAINERS: set[type] = {list, tuple, dict, set, frozenset}
+"""Two of the same type can be joined or compared without the full protocol."""
+
 _REFLECTIONS = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 _IMPURE = ("__enter__", "__exit__", "tofile", "dump")
-_CONTAINERS = (list, tuple, dict, set, frozenset)
 
 
 def is_plain(value: Any) -> bool:
@@ -46,7 +48,7 @@ def _binary_rule(name: str, reflected: str, in_place: str | None, symbol: str, c
             return call_special(rec, left, own, right)
         if second in ARRAYS and first in SCALARS and first is not str and lookup(rec, second, reflected) is not MISSING:
             return call_special(rec, right, reflected, left)
-        if first is second and first in _CONTAINERS and name in ("__add__", "__eq__", "__ne__"):
+        if first is second and first in CONTAINERS and name in ("__add__", "__eq__", "__ne__"):
             own = in_place if in_place and hasattr(first, in_place) else name
             if hasattr(first, own):
                 return call_special(rec, left, own, right)
@@ -92,12 +94,15 @@ _UNARY: dict[Any, tuple[str, ...]] = {
     str: ("__str__",),
     repr: ("__repr__",),
 }
+_KEEP_INTEGERS = (operator.index, round, math.floor, math.ceil, math.trunc)
 
 
 @rule(*_UNARY)
 def _unary(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if args and type(args[0]) is function and len(args) == 1:
+    if len(args) == 1 and (type(args[0]) is function or (type(args[0]) is int and function in _KEEP_INTEGERS)):
         return args[0]
+    if len(args) == 1 and function in (math.floor, math.ceil) and getattr(rec.varying(args[0]), "var", None):
+        return rec.call(prelude.round_towards, (args[0], 1 if function is math.ceil else -1))
     if args and not is_plain(args[0]) and not kwargs and (len(args) == 1 or function is round):
         for name in _UNARY[function]:
             if lookup(rec, type(args[0]), name) is not MISSING:
@@ -114,6 +119,8 @@ def _numeric(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any
         items = listed(rec, args[0])
         if items is None:
             return rec.call(prelude.with_items, (function, 0, *args), kwargs)
+        if function is math.prod:
+            return rec.call(prelude.fold, (operator.mul, items, kwargs.get("start", 1)))
         args = (items, *args[1:])
     return derive(rec, function, *args, **kwargs)
 

@@ -13,8 +13,10 @@ from lockstep.capture.pure import derive, pinned, query
 from lockstep.capture.registry import Break, rule
 from lockstep.capture.rules.operators import PURE_TYPES
 from lockstep.capture.steps import call_template
-from lockstep.capture.tensors.operations import record
-from lockstep.capture.tensors.recording import NUMBERS, TENSORS, TensorRecording
+from lockstep.capture.tensors.numbers import NUMBERS
+from lockstep.capture.tensors.operations import filled, record
+from lockstep.capture.tensors.recording import TENSORS, TensorRecording
+from lockstep.capture.tensors.sizes import count_elements, same_size
 from lockstep.capture.values import BY_IDENTITY, BY_VALUE, SCALARS
 
 _NUMPY_NUMBERS = {kind for kind in np.sctypeDict.values() if np.dtype(kind).kind in "iuf" and kind is not np.longdouble}
@@ -31,8 +33,9 @@ _LONGEST_LIST = 256
 
 
 def _item(rec: TensorRecording, method: Any, tensor: torch.Tensor) -> Any:
-    rec.variable(tensor)
-    return rec.item(tensor) if tensor.numel() == 1 else rec.native(method, tensor)  # which raises
+    return (
+        rec.item(tensor) if rec.pin(count_elements(rec, None, tensor)) == 1 else rec.native(method, tensor)
+    )  # which raises
 
 
 rule(torch.Tensor.item)(_item)
@@ -62,7 +65,7 @@ def _to_list(rec: TensorRecording, method: Any, tensor: torch.Tensor) -> Any:
 
 @rule(torch.equal, torch.Tensor.equal)
 def _equal(rec: TensorRecording, _: Any, left: torch.Tensor, other: torch.Tensor) -> bool:
-    if rec.variable(left) and rec.variable(other) and left.shape != other.shape:
+    if not same_size(rec, None, left, other):
         return False
     return rec.item(record(rec, torch.all, record(rec, torch.eq, left, other)))
 
@@ -76,12 +79,6 @@ def _varies(rec: TensorRecording, value: Any) -> bool:
     return type(value) in NUMBERS and rec.varying(value) is not None
 
 
-def _filled(rec: TensorRecording, like: torch.Tensor, value: Any) -> torch.Tensor:
-    """A tensor like `like` that holds a run-time number. `fill_` takes one where the factories need a constant."""
-    empty = record(rec, torch.empty, like.shape, dtype=like.dtype, device=like.device)
-    return record(rec, torch.Tensor.fill_, empty, value)
-
-
 @rule(torch.tensor, torch.as_tensor, torch.scalar_tensor, torch.from_numpy, torch.asarray)
 def _from_python(rec: TensorRecording, factory: Any, source: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(source) in TENSORS:
@@ -89,7 +86,8 @@ def _from_python(rec: TensorRecording, factory: Any, source: Any, /, *args: Any,
     options = pinned(rec, kwargs)
     rec.mode()
     if _varies(rec, source) and not args and not options.get("requires_grad"):
-        return _filled(rec, rec.native(factory, source, **options), source)
+        like = rec.native(factory, source, **options)
+        return filled(rec, source, like.dtype, like.device)
     if type(source) is not np.ndarray and (type(source) not in _NUMPY_NUMBERS or rec.varying(source) is None):
         if type(source) in _NUMPY_NUMBERS:
             options.setdefault("dtype", torch.as_tensor(source).dtype)

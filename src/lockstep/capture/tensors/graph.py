@@ -10,51 +10,84 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.capture.recording import pin_step
+from lockstep.capture.recording import Lesson, pin_step
 from lockstep.capture.script import Script
 from lockstep.capture.segment import BreakInfo, describe_fault
 from lockstep.capture.steps import Ref
-from lockstep.errors import Unsupported
+from lockstep.errors import Location, Misfit, Unsupported
 from lockstep.trace.eager import EagerProgram
-from lockstep.trace.ir import Backend, Check, NumberVar, Program, TensorType, Trace
+from lockstep.trace.ir import Backend, Call, Check, NumberVar, Program, TensorType, Trace
 from lockstep.trace.text import format_trace
 
-_is_negated, _is_conjugated, _is_leaf = torch.Tensor.is_neg, torch.Tensor.is_conj, attrgetter("is_leaf")
+_MOST_CALLS_AVOIDED = 200  # beyond this, a break for each call is worse than running the segment eagerly
+_is_negated, _is_leaf = torch.Tensor.is_neg, attrgetter("is_leaf")
+
+
+SIZES_VARY: Lesson = None, "some sizes vary"
+
+
+def varying_dim(ref: Ref, dim: int) -> Lesson:
+    return None, f"{ref.describe()}.shape[{dim}] varies"
 
 
 class InputGuard:
-    """Checks all of a segment's input tensors at once."""
+    """Checks all of a segment's input tensors at once. Each has a type, a value of `is_leaf`, and dims that vary."""
 
-    def __init__(self, refs: Sequence[Ref], types: Sequence[TensorType], leaves: Sequence[bool]) -> None:
-        self.refs, self.types = refs, types
-        self.differentiable = [position for position, kind in enumerate(types) if kind.requires_grad]
-        self.leaves = [leaves[position] for position in self.differentiable]
-        self.complex = [position for position, kind in enumerate(types) if kind.dtype.is_complex]
+    def __init__(self, refs: Sequence[Ref], expected: Sequence[tuple[TensorType, bool, tuple[int, ...]]]) -> None:
+        self.refs, self.expected = refs, expected
+        self.varying = [position for position, (_, _, dims) in enumerate(expected) if dims]
+        self.fixed = [position for position, (_, _, dims) in enumerate(expected) if not dims]
+        self.differentiable = [position for position in self.fixed if expected[position][0].requires_grad]
+        self.leaves = [expected[position][1] for position in self.differentiable]
         # A lazily negated tensor is the imaginary part of a conjugate, so none of its strides is 1.
-        self.spaced = [position for position, kind in enumerate(types) if 1 not in kind.strides]
-        self.first_difference = _type_checker(types)
+        self.spaced = [position for position in self.fixed if 1 not in expected[position][0].strides]
+        self.first_difference = _type_checker([expected[position][0] for position in self.fixed])
 
     def __call__(self, tensors: list[torch.Tensor]) -> bool:
-        if self.first_difference(tensors) >= 0:
+        at = tensors.__getitem__
+        if self.varying and any(self._change(position, at(position)) for position in self.varying):
             return False
-        if self.spaced and any(map(_is_negated, map(tensors.__getitem__, self.spaced))):
+        if self.first_difference([*map(at, self.fixed)] if self.varying else tensors) >= 0:
             return False
-        if self.complex and any(map(_is_conjugated, map(tensors.__getitem__, self.complex))):
+        if self.spaced and any(map(_is_negated, map(at, self.spaced))):
             return False
-        return not self.leaves or [*map(_is_leaf, map(tensors.__getitem__, self.differentiable))] == self.leaves
+        return not self.leaves or [*map(_is_leaf, map(at, self.differentiable))] == self.leaves
+
+    def _change(self, position: int, tensor: torch.Tensor) -> tuple[str, Any, Any] | None:
+        """The first attribute that differs, with its old and new values."""
+        kind, leaf, dims = self.expected[position]
+        if not is_ordinary(tensor):
+            return "layout", "an ordinary one", "not"
+        shape = tuple(tensor.shape)
+        same_shape = len(shape) == len(kind.shape) and set(_resized(kind, shape)).issubset(dims)
+        facts = (
+            ("dtype", kind.dtype, tensor.dtype),
+            ("device", kind.device, tensor.device),
+            ("shape", kind.shape, kind.shape if same_shape else shape),
+            ("stride()", kind.strides, kind.strides if dims else tensor.stride()),
+            ("requires_grad", kind.requires_grad, tensor.requires_grad),
+            ("is_leaf", leaf, tensor.is_leaf),
+        )
+        return next((fact for fact in facts if fact[1] != fact[2]), None)
 
     def explain(self, _: Any, tensors: list[torch.Tensor]) -> str:
-        leaves = dict(zip(self.differentiable, self.leaves, strict=True))
-        for position, (ref, old, tensor) in enumerate(zip(self.refs, self.types, tensors, strict=True)):
-            if not is_ordinary(tensor):
-                return f"{ref.describe()} is no longer an ordinary strided tensor"
-            new = TensorType.of(tensor)
-            for part in ("dtype", "device", "shape", "strides", "requires_grad"):
-                if getattr(old, part) != getattr(new, part):
-                    return f"{ref.describe()}.{part} was {getattr(old, part)}, and is now {getattr(new, part)}"
-            if leaves.get(position, tensor.is_leaf) != tensor.is_leaf:
-                return f"{ref.describe()}.is_leaf was {not tensor.is_leaf}, and is now {tensor.is_leaf}"
+        for position, tensor in enumerate(tensors):
+            if change := self._change(position, tensor):
+                return f"{self.refs[position].describe()}.{change[0]} was {change[1]}, and is now {change[2]}"
         return "an input tensor changed"
+
+    def learn(self, _: Any, tensors: list[torch.Tensor]) -> list[Lesson]:
+        """The dims seen to change. Dim 0 goes with any other, since an epoch's last batch is short."""
+        lessons = []
+        for ref, (kind, _, dims), tensor in zip(self.refs, self.expected, tensors, strict=True):
+            comparable = type(tensor) is torch.Tensor and is_ordinary(tensor) and tensor.ndim == len(kind.shape)
+            if comparable and (changed := set(_resized(kind, tensor.shape)).difference(dims)):
+                lessons += [SIZES_VARY, *(varying_dim(ref, dim) for dim in (0, *changed))]
+        return lessons
+
+
+def _resized(kind: TensorType, shape: Sequence[int]) -> list[int]:
+    return [dim for dim, size in enumerate(shape) if size != kind.shape[dim]]
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -78,16 +111,23 @@ def _type_checker(types: Sequence[TensorType]) -> Callable[[list[torch.Tensor]],
 
 
 class TraceGraph:
-    def __init__(self, trace: Trace, backend: Backend, numbers: dict[NumberVar, Ref], ranges: list[Any]) -> None:
+    def __init__(
+        self, trace: Trace, backend: Backend, numbers: dict[NumberVar, Ref], ranges: list[Any], sizes: set[NumberVar]
+    ) -> None:
         self.trace = trace
         self.backend = backend
         self.numbers = numbers
         self.ranges = ranges
         self.size = len(trace.nodes)
         self.checks = [(node.where, node.number.example) for node in trace.nodes if isinstance(node, Check)]
+        self.branches = [
+            (n.where, n.number.example) for n in trace.nodes if isinstance(n, Check) and n.number not in sizes
+        ]
         self.kernels = self.library_calls = 0
+        self.avoidable: Location | None = None
         self.fallback: BreakInfo | None = None
         self.program: Program | None = None
+        self._recorded_types: list[tuple[int, TensorType]] = []  # of varying inputs that the program can't vary
 
     def compile(self, script: Script) -> None:
         if self.program is not None:
@@ -96,15 +136,23 @@ class TraceGraph:
             program = self.backend(self.trace)
         except Unsupported as refusal:
             self.fallback = BreakInfo(refusal.where or self.trace.nodes[0].where, refusal.reason)
+            on_the_line = [node for node in self.trace.nodes if isinstance(node, Call) and node.where == refusal.where]
+            if 0 < len(on_the_line) <= _MOST_CALLS_AVOIDED:
+                self.avoidable = refusal.where
             program = EagerProgram(self.trace)
         except Exception as fault:
             self.fallback = BreakInfo(self.trace.nodes[0].where, describe_fault(fault))
             program = EagerProgram(self.trace)
         script.guards += [pin_step(self.numbers[var], var.example, None) for var in program.pinned]
+        if not getattr(program, "checks_sizes", False):
+            self._recorded_types = [(self.trace.tensors.index(var), var.type) for var in self.trace.varying]
         self.program, self.kernels, self.library_calls = program, program.kernels, program.library_calls
 
     def run(self, tensors: list[torch.Tensor], numbers: list[Any]) -> list[Any]:
         program: Any = self.program
+        for position, kind in self._recorded_types:
+            if TensorType.of(tensors[position]) != kind:
+                raise Misfit(f"the backend compiled for an input of shape {kind.shape} only")
         if not torch_private.profiler_enabled():
             return program(tensors, numbers)
         # Fused code has no boundary between one range's work and the next's, so each range spans all of it.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import types
 from typing import Any
 
@@ -13,36 +14,39 @@ from lockstep.capture.interpreter.frames import without_own_frames
 from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.pure import derive, pinned
+from lockstep.capture.recording import REFUSED
 from lockstep.capture.registry import FINDERS, Break, Rule, rule
 from lockstep.capture.rules.attributes import FIELD_RULES
 from lockstep.capture.rules.operators import ARRAYS, PURE_TYPES
 from lockstep.capture.segment import describe_fault
 from lockstep.capture.tensors.graph import is_ordinary
-from lockstep.capture.tensors.recording import NUMBERS, TENSORS, TensorRecording
+from lockstep.capture.tensors.numbers import NUMBERS
+from lockstep.capture.tensors.recording import TENSORS, TensorRecording
+from lockstep.capture.tensors.sizes import count_elements, shape_of
 from lockstep.capture.values import BY_IDENTITY, BY_VALUE, SCALARS, is_constant
 from lockstep.trace import tensor_state
 from lockstep.trace.numbers import takes_runtime_numbers
 
 BY_IDENTITY.update((torch.dtype, torch.layout, torch.memory_format, torch.qscheme))
 BY_IDENTITY.update((torch_private.Operator, torch_private.OperatorPacket))
-BY_VALUE.update((torch.Size, torch.device, torch.finfo, torch.iinfo))
-PURE_TYPES.update((torch.Size, torch.device, torch.finfo, torch.iinfo, torch.dtype, torch.layout, torch.memory_format))
+BY_VALUE.update((torch.device, torch.finfo, torch.iinfo))
+PURE_TYPES.update((torch.device, torch.finfo, torch.iinfo, torch.dtype, torch.layout, torch.memory_format))
 ARRAYS.update(TENSORS)
 IDENTITY_HASHES.append(torch.Tensor.__hash__)
-rule(torch.Size, torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast)(derive)
+rule(torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast)(derive)
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# The guards on the inputs decide the answer. Every size that Python sees is read through these two tables.
+# The guards on the inputs decide the answer, whatever the sizes are.
 _METADATA = _names(
-    "size stride dim ndimension numel nelement element_size is_contiguous is_floating_point is_complex is_signed "
-    "is_conj is_neg get_device result_type is_same_size has_names __len__ dense_dim sparse_dim"
+    "dim ndimension element_size is_floating_point is_complex is_signed is_conj is_neg get_device result_type "
+    "has_names dense_dim sparse_dim"
 )
 _METADATA_FIELDS = _names(
-    "shape ndim dtype device layout requires_grad is_leaf itemsize nbytes names is_cpu is_cuda is_meta is_sparse "
+    "ndim dtype device layout requires_grad is_leaf itemsize names is_cpu is_cuda is_meta is_sparse "
     "is_sparse_csr is_nested is_quantized is_mkldnn is_mps is_xpu is_xla is_mtia is_ipu is_maia is_vulkan"
 )
 _TENSOR_FIELDS = _names("data T mT H mH real imag")
@@ -73,6 +77,7 @@ _TAKE_SIZES = _names(
 )
 _FACTORIES = _names("zeros ones empty full arange eye rand randn randint randperm linspace")
 _TAKE_SCALARS = _names("add add_ sub sub_ addcmul addcmul_ addcdiv addcdiv_ _foreach_add _foreach_add_")
+_FUSED_OPTIMIZERS = _names("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
 _CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution lstm")
 
 
@@ -86,11 +91,13 @@ def template(rec: TensorRecording, value: Any, runtime_numbers: bool = False) ->
             return template(rec, derive(rec, kind.item, value), runtime_numbers)
         if runtime_numbers and (number := rec.number(value)) is not None:
             return number
-        return rec.pin(value) + 0 if kind is int else rec.pin(value)
+        return rec.size_or_constant(value)
     if is_constant(value):
         return value
     if base_of(value) in (list, tuple):
         return base_of(value)([template(rec, item, runtime_numbers) for item in items_of(rec, value)])
+    if kind is slice:
+        return slice(*(template(rec, rec.call(getattr, (value, part))) for part in ("start", "stop", "step")))
     if kind is torch.Generator:
         raise Break("it draws from a torch.Generator of its own")
     return pinned(rec, value)
@@ -101,6 +108,8 @@ def record(rec: TensorRecording, target: Any, /, *args: Any, **kwargs: Any) -> A
     name = target.__name__
     if rec.lessons and (rec.where(), name) in rec.lessons:
         raise Break(f"{name}() raises an exception here, or gives something other than ordinary tensors")
+    if rec.lessons and (reason := rec.lessons.get((rec.where(), REFUSED))):
+        raise Break(reason)
     runtime_numbers = takes_runtime_numbers(target)
     traced_args = tuple([template(rec, arg, runtime_numbers) for arg in args])
     traced_kwargs = {key: template(rec, arg, runtime_numbers) for key, arg in kwargs.items()}
@@ -118,6 +127,11 @@ def record(rec: TensorRecording, target: Any, /, *args: Any, **kwargs: Any) -> A
         except Exception as fault:  # the call has been made, and must not be made again
             rec.spoil(describe_fault(fault))
     return result
+
+
+def filled(rec: TensorRecording, value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor that holds a run-time number. `fill_` takes one where the factories need a constant."""
+    return record(rec, torch.Tensor.fill_, record(rec, torch.empty, (), dtype=dtype, device=device), value)
 
 
 def _result_template(rec: TensorRecording, result: Any) -> Any:
@@ -144,7 +158,9 @@ def _operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any
         return _metadata(rec, function, *args, **kwargs)
     if reason := _REFUSED.get(name) or _refusal(rec, name, args, kwargs):
         raise Break(f"{name}() {reason}")
-    if name in _CHANGE_METADATA and args and id(args[0]) in rec.outside:
+    if name in _CHANGE_METADATA and args and id(args[0]) not in rec.outside:
+        rec.answers.pop(rec.variable(args[0]), None)
+    elif name in _CHANGE_METADATA and args:
         rec.variable(args[0])
         if name == "requires_grad_" and args[0].requires_grad is (*args, *kwargs.values(), True)[1]:
             return args[0]
@@ -157,6 +173,9 @@ def _operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any
         args = (*args[:kept], *_as_numbers(rec, args[kept:]))
     elif name in _TAKE_SCALARS:
         kwargs |= {key: rec.item(kwargs[key]) for key in ("alpha", "value") if type(kwargs.get(key)) in TENSORS}
+    elif name in _FUSED_OPTIMIZERS and type(kwargs.get("lr")) is float and rec.varying(kwargs["lr"]):
+        # The overload that takes a tensor computes the same, and lets a scheduler change the rate.
+        kwargs["lr"] = filled(rec, kwargs["lr"], torch.float64, torch.device("cpu"))
     elif name == "scaled_dot_product_attention" or name in _CONVOLUTIONS:
         for getter in torch_private.CONVOLUTION_SETTINGS if name in _CONVOLUTIONS else torch_private.ATTENTION_SETTINGS:
             rec.setting(getter)
@@ -218,6 +237,10 @@ def _get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> A
     name, var = descriptor.__name__, rec.variable(tensor)
     if name in _METADATA_FIELDS or (name == "grad_fn" and tensor.is_leaf):
         return descriptor.__get__(tensor)
+    if name == "shape":
+        return shape_of(rec, tensor)
+    if name == "nbytes":
+        return derive(rec, operator.mul, count_elements(rec, None, tensor), tensor.itemsize)
     if name in _TENSOR_FIELDS:
         return record(rec, tensor_state.get_attribute, tensor, name)
     if name != "grad" or not tensor.is_leaf:

@@ -4,55 +4,49 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Collection, Sequence
-from itertools import count
 from typing import Any
 
 import torch
 
 from lockstep import torch_private
-from lockstep.capture.dispatch import BRANCH
 from lockstep.capture.interpreter.frames import Frame
 from lockstep.capture.pure import derive
-from lockstep.capture.recording import Lesson, Recording
+from lockstep.capture.recording import Lessons
 from lockstep.capture.registry import Break, name_of
 from lockstep.capture.steps import EACH, Ref, Step, call_template
-from lockstep.capture.tensors.graph import InputGuard, TraceGraph, is_ordinary
+from lockstep.capture.tensors.graph import SIZES_VARY, InputGuard, TraceGraph, is_ordinary, varying_dim
+from lockstep.capture.tensors.numbers import NumberRecording
 from lockstep.capture.values import Symbol
-from lockstep.errors import Location
 from lockstep.trace.ir import (
-    Arithmetic,
     Backend,
     Call,
-    Check,
     Item,
     Mode,
-    Node,
     NumberVar,
+    Query,
     TensorType,
     TensorVar,
     Trace,
+    variables_in,
 )
-from lockstep.trace.numbers import OPERATORS
+from lockstep.trace.numbers import takes_runtime_numbers
 from lockstep.trace.replay import AUTOCAST_DEVICES
 
 TENSORS = (torch.Tensor, torch.nn.Parameter)
-NUMBERS = (int, float, bool)
 MOST_NODES = 500_000
 
-_OPERATOR_NAMES = {function: name for name, function in OPERATORS.items()}
-_OPERATOR_NAMES |= {getattr(operator, f"i{name}"): name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod")}
-_NOWHERE = Location("<compiled call>", 0)
 _IDLE = (0, None, -1)
 
 
-class TensorRecording(Recording):
-    def __init__(self, backend: Backend, frames: list[Frame], lessons: Collection[Lesson] = ()) -> None:
+class TensorRecording(NumberRecording):
+    def __init__(self, backend: Backend, frames: list[Frame], lessons: Lessons, dynamic: bool | None = None) -> None:
         super().__init__(frames, lessons)
         self.backend = backend
-        self.nodes: list[Node] = []
+        self.dynamic = dynamic
         self.inputs: list[tuple[torch.Tensor, TensorVar, bool]] = []  # with whether each was a leaf
-        self.numbers: dict[NumberVar, Ref] = {}
+        self.varying_inputs: dict[TensorVar, tuple[int, ...]] = {}
+        self.varying_tensors: set[TensorVar] = set()  # those inputs, and whatever may take its shape from them
+        self.answers: dict[TensorVar, dict[tuple[Any, ...], Any]] = {}
         self.grads: dict[TensorVar, TensorVar | None] = {}
         self.outputs: list[Any] = []
         self.earlier_nodes: set[Any] = set()  # of autograd, built before the segment
@@ -64,8 +58,6 @@ class TensorRecording(Recording):
         self.current_mode: Mode | None = None
         self._variables: dict[int, TensorVar] = {}
         self._watchers: dict[int, weakref.ref[torch.Tensor]] = {}
-        self._number_variables: dict[int, Any] = {}
-        self._ids = count()
         self._results = self.script.bind(Step("", ()), [])
         for what, (probe, *args) in torch_private.THREAD_HOOKS.items():
             self.expect(call_template(len(args)), (probe, *args), probe(*args), f"the use of {what}", "==")
@@ -103,9 +95,6 @@ class TensorRecording(Recording):
             )
         return self.current_mode
 
-    def here(self) -> Location:
-        return self.where() or _NOWHERE
-
     def knows(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._variables
 
@@ -115,11 +104,14 @@ class TensorRecording(Recording):
         if var is None:
             if type(tensor) not in TENSORS:
                 raise Break(f"it uses a {type(tensor).__name__}, and subclasses of Tensor run eagerly")
-            if id(tensor) not in self.outside or not is_ordinary(tensor):
-                raise Break("it uses a tensor that is sparse, nested, quantized, conjugated or on another device")
-            var = self._variables[id(tensor)] = TensorVar(next(self._ids), TensorType.of(tensor))
+            if id(tensor) not in self.outside or not is_ordinary(tensor) or tensor.is_complex():
+                raise Break("it uses a tensor that is complex, sparse, nested, quantized or on another kind of device")
+            var = self._variables[id(tensor)] = TensorVar(next(self.ids), TensorType.of(tensor))
             self.inputs.append((tensor, var, tensor.is_leaf))
             self.distinct.update(TENSORS)
+            if dims := self._varying_dims(tensor):
+                self.varying_inputs[var] = dims
+                self.varying_tensors.add(var)
             if not tensor.is_leaf:
                 self.earlier_nodes.add(tensor.grad_fn)
         return var
@@ -127,13 +119,19 @@ class TensorRecording(Recording):
     def result_variable(self, tensor: torch.Tensor) -> TensorVar:
         key, variables = id(tensor), self._variables
         if key not in variables:
-            variables[key] = TensorVar(next(self._ids), TensorType.of(tensor))
+            variables[key] = TensorVar(next(self.ids), TensorType.of(tensor))
             # Held weakly, so that recording needs no more memory than eager does.
             self._watchers[key] = weakref.ref(tensor, lambda _: variables.pop(key, None))
         return variables[key]
 
     def add_call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         self.nodes.append(Call(target, args, kwargs, result, self.mode(), self.here()))
+        if self.varying_tensors:
+            used = list(variables_in((args, tuple(kwargs.values()))))
+            sized = not takes_runtime_numbers(target) and not self.sizes.isdisjoint(used)
+            if sized or not self.varying_tensors.isdisjoint(used):
+                made = variables_in(result)
+                self.varying_tensors.update(var for var in made if var.type.shape and var not in used)
         if len(self.nodes) > MOST_NODES:
             self.spoil(f"it makes over {MOST_NODES} torch calls in a row")
 
@@ -151,60 +149,49 @@ class TensorRecording(Recording):
         if tensor.dtype.is_complex:
             raise Break("it takes the value of a complex tensor")
         if tensor.dtype is torch.bool:
-            self._may_speculate()
-        value = self.native(tensor.item)
-        var = NumberVar(next(self._ids), value)
+            self.may_speculate()
+        var = self.new_number(self.native(tensor.item))
         self.nodes.append(Item(source, var, self.here()))
-        if type(value) is not bool:
-            return self.symbol(value, var=var)
-        self.check(Symbol(value, var=var))
-        return value
+        return self.from_program(var)
 
-    def number(self, value: Any) -> Any:
-        """The variable for a number that varies, the number itself for one that doesn't, or None."""
-        symbol = self.varying(value)
-        if symbol is None or symbol.var is not None:
-            return symbol.var if symbol else value if type(value) in NUMBERS else None
-        if id(value) not in self._number_variables:
-            self._number_variables[id(value)] = self._new_number(symbol)
-        return self._number_variables[id(value)]
+    def varies(self, tensor: torch.Tensor) -> bool:
+        return self.variable(tensor) in self.varying_tensors
 
-    def _new_number(self, symbol: Symbol) -> Any:
-        if type(symbol.value) not in NUMBERS:
+    def query(self, tensor: torch.Tensor, method: str, *args: Any) -> Any:
+        """A size, or a fact that follows from sizes, of a tensor that varies."""
+        source = self.variable(tensor)
+        known = self.answers.setdefault(source, {})
+        if (method, *args) not in known:
+            options = {"memory_format": args[0]} if method == "is_contiguous" and args else {}
+            answer = getattr(tensor, method)(*args[len(options) :], **options)
+            if method != "size" or source not in self.varying_inputs or args[0] in self.varying_inputs[source]:
+                var = self.new_number(answer)
+                self.sizes.add(var)
+                self.nodes.append(Query(source, method, args, var, self.here()))
+                answer = self.from_program(var)
+            known[method, *args] = answer
+        return known[method, *args]
+
+    def size_equal_to(self, symbol: Symbol) -> NumberVar | None:
+        """A size that was read before a break, or passed in beside its tensor, arrives as a plain number."""
+        if type(symbol.value) is not int or not self.varying_inputs or not self.is_handed_over(symbol.ref):  # type: ignore[arg-type]
             return None
-        if symbol.ref is not None:
-            var = NumberVar(next(self._ids), symbol.value + 0 if type(symbol.value) is int else symbol.value)
-            self.numbers[var] = symbol.ref
-            return var
-        assert symbol.call is not None
-        function, args, kwargs = symbol.call
-        if function not in (min, max):
-            return None if kwargs else self.arithmetic(function, args, symbol.value)
-        best, *others = args[0]
-        for other in others:  # the program needs this choice after all, so speculate on it
-            best = other if derive(self, operator.lt if function is min else operator.gt, other, best) else best
-        return self.number(best)
+        for tensor, var, _ in self.inputs:
+            for dim in self.varying_inputs.get(var, ()):
+                if var.type.shape[dim] == symbol.value:
+                    size = self.query(tensor, "size", dim)
+                    derive(self, operator.eq, symbol.value, size)
+                    return self.size_or_constant(size) if self.varying(size) else None
+        return None
 
-    def arithmetic(self, function: Any, args: Sequence[Any], value: Any) -> NumberVar | None:
-        name = _OPERATOR_NAMES.get(function)
-        if name is None or type(value) not in NUMBERS or (name == "log" and len(args) > 1):
-            return None
-        operands = tuple(map(self.number, args))
-        if any(operand is None for operand in operands):
-            return None
-        var = NumberVar(next(self._ids), value)
-        self.nodes.append(Arithmetic(name, operands, var, self.here()))
-        return var
-
-    def _may_speculate(self) -> None:
-        if (self.where(), BRANCH) in self.lessons:
-            raise Break(f"{BRANCH} keeps going a new way")
-
-    def check(self, symbol: Symbol) -> None:
-        if type(symbol.value) is float:
-            raise Break("it needs the exact value of a float that comes from a tensor")
-        self._may_speculate()
-        self.nodes.append(Check(symbol.var, self.here()))
+    def _varying_dims(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        ref = self.outside[id(tensor)]
+        if self.dynamic is False or type(tensor) is not torch.Tensor or type(ref) is not Ref:
+            return ()
+        dims: Any = range(tensor.ndim) if self.dynamic and self.is_handed_over(ref) else ()
+        if not dims and tensor.ndim and SIZES_VARY in self.lessons:
+            dims = [dim for dim in range(tensor.ndim) if varying_dim(ref, dim) in self.lessons]
+        return tuple(dim for dim in dims if tensor.shape[dim] > 1)
 
     def is_heavy(self, value: Any) -> bool:
         return issubclass(type(value), torch.Tensor)
@@ -228,16 +215,20 @@ class TensorRecording(Recording):
         refs = tuple(self.outside[id(tensor)] for tensor, _, _ in self.inputs)
         tensors = self.bind(f"[{EACH}]", refs)
         if refs:
-            guard = InputGuard(refs, [var.type for _, var, _ in self.inputs], [leaf for _, _, leaf in self.inputs])
+            expected = [(var.type, leaf, self.varying_inputs.get(var, ())) for _, var, leaf in self.inputs]
+            guard = InputGuard(refs, expected)
             self.expect("{0}({1})", (guard, tensors), True, explain=guard.explain)
+            self.script.guards[-1].learn = guard.learn if self.dynamic is not False else None
         self._expect_none(self.bare, "__dict__", "has an attribute now")
         for hooks in torch_private.TENSOR_HOOKS:
             self._expect_none(self.unhooked, hooks, "has a hook now")
         if not self.nodes:
             return None
         variables = tuple(var for _, var, _ in self.inputs)
-        trace = Trace(variables, tuple(self.numbers), self.grads, tuple(self.nodes), tuple(self.outputs))
-        graph = TraceGraph(trace, self.backend, self.numbers, self.ranges)
+        trace = Trace(
+            variables, tuple(self.numbers), self.grads, tuple(self.nodes), tuple(self.outputs), self.varying_inputs
+        )
+        graph = TraceGraph(trace, self.backend, self.numbers, self.ranges, self.sizes)
         numbers = self.bind(f"[{EACH}]", tuple(self.numbers.values()))
         self.script.effects.insert(0, Step("{0}({1}, {2})", (graph.run, tensors, numbers), target=self._results.name))
         return graph
