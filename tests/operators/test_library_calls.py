@@ -78,6 +78,14 @@ SIZED_BY_DATA = {
     "repeat_interleave": lambda x: x.repeat_interleave((x[:, 0] > 0) + 1, 0),
     "repeat_interleave of counts": lambda x: torch.repeat_interleave((x[:, 0] > 0) + 1),
     "one_hot": lambda x: functional.one_hot(x.abs().long()),
+    "the operator itself": lambda x: torch.ops.aten.index.Tensor(x, [x > 0]),
+    "custom operator": positives,
+    "custom operator with no description": undescribed,
+    "complex": lambda x: torch.fft.rfft(x).abs(),
+    "view as another dtype": lambda x: x.view(torch.int32) >> 23,
+    "ctc_loss": lambda x: functional.ctc_loss(
+        x[:, None], torch.ones(1, 2).long(), torch.tensor([8]), torch.tensor([2])
+    ),
     "index_put": lambda x: x.index_put((x > 0,), torch.ones(int((x > 0).sum()))),
 }
 
@@ -86,7 +94,9 @@ SIZED_BY_DATA = {
 @pytest.mark.parametrize("name", SIZED_BY_DATA)
 def test_there_is_compiled_code_on_both_sides(name):
     def function(x):
-        return SIZED_BY_DATA[name](x.sinh() * 2).float().cos() + 1
+        before = x.sinh() * 2
+        middle = SIZED_BY_DATA[name](before)
+        return middle.float().cos() + 1
 
     compiled = lockstep.compile(function)
     first, second = torch.randn(8, 6), torch.randn(8, 6)

@@ -55,6 +55,11 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
     return results
 
 
+def real_data(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's memory with a version counter of its own. The graph holds a complex number as a pair of reals."""
+    return torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
+
+
 def laid_out(tensor: torch.Tensor, view: View) -> torch.Tensor:
     """A returned tensor, or a copy of it, that has memory and the strides which the graph expects."""
     if tensor.stride() == view.strides and tensor.data_ptr():

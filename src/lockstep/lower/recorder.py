@@ -13,7 +13,7 @@ from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph import schema
 from lockstep.graph.ir import Op, View
-from lockstep.lower import foreach
+from lockstep.lower import foreach, pairs
 from lockstep.lower.builder import GraphBuilder
 from lockstep.lower.numbers import scalar_of
 from lockstep.lower.probe import Fresh, Probe, Written
@@ -38,7 +38,7 @@ _OPENED = frozenset(
     "alias_copy diagonal_copy expand_copy permute_copy select_copy slice_copy squeeze_copy t_copy transpose_copy "
     "unbind_copy unfold_copy unsqueeze_copy view_copy split_copy split_with_sizes_copy".split()
 )
-_CHANGES_STORAGE = frozenset({"set_", "resize_", "resize_as_", "_resize_output_", "_neg_view", "_conj"})
+_CHANGES_STORAGE = frozenset({"set_", "resize_", "resize_as_", "_resize_output_", "_neg_view"})
 
 
 @cache
@@ -67,6 +67,10 @@ class Recorder(torch_private.DispatchMode):
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         match _classify(op):
+            case _Kind.COMPUTE if pairs.involved(op, args):
+                result = self.stand_ins.blank(pairs.result_type(op, args, kwargs))
+                with self:
+                    return pairs.compute(op, args, kwargs, result)
             case _Kind.COMPUTE:
                 calls = foreach.split(op, args, kwargs)
                 if calls is None:

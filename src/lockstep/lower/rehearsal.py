@@ -10,13 +10,11 @@ from typing import Any
 import torch
 
 from lockstep.errors import Unsupported
-from lockstep.graph import layout
 from lockstep.graph.ir import NUMBER_DTYPES, Failure, Graph, Value, View
 from lockstep.lower.builder import GraphBuilder
 from lockstep.lower.history import LoggingReplay
 from lockstep.lower.numbers import Numbers, Symbol
 from lockstep.lower.recorder import Recorder
-from lockstep.lower.stand_ins import require_plain
 from lockstep.lower.substitutes import SUBSTITUTES
 from lockstep.trace import ir as trace_ir
 from lockstep.trace.ir import Mode, NumberVar, TensorType, TensorVar, Trace
@@ -51,9 +49,7 @@ class Rehearsal(LoggingReplay):
             self.values[var].grad = None if grad is None else self.values[grad]
 
     def stand_in(self, type: TensorType) -> torch.Tensor:
-        require_plain(type.dtype)
-        value = Value(type.dtype, layout.span(type.shape, type.strides), type.device)
-        return self.stand_ins.create(View(value, type.shape, type.strides)).requires_grad_(type.requires_grad)
+        return self.stand_ins.blank(type).requires_grad_(type.requires_grad)
 
     def take_graph(self, tensors: Sequence[Value], updates: Mapping[Value, Value], outputs: Sequence[View]) -> Graph:
         """The nodes recorded since the last graph was taken."""

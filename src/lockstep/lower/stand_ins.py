@@ -10,6 +10,8 @@ import torch
 from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph.ir import Value, View
+from lockstep.graph.layout import span
+from lockstep.trace.ir import TensorType
 
 NO_DATA = "PyTorch reads a tensor's data to decide what to run"
 
@@ -28,10 +30,18 @@ class StandIns:
     def __init__(self) -> None:
         self._memories: dict[int, Memory] = {}
 
-    def create(self, view: View) -> torch.Tensor:
+    def blank(self, type: TensorType) -> torch.Tensor:
+        """A tensor on a new storage that holds a new value. For a complex tensor, that is a real value of pairs."""
+        dtype, size = type.dtype, span(type.shape, type.strides)
+        if dtype in (torch.complex64, torch.complex128):
+            dtype, size = dtype.to_real(), 2 * size
+        require_plain(dtype)
+        return self.create(View(Value(dtype, size, type.device), type.shape, type.strides), type.dtype)
+
+    def create(self, view: View, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A tensor on a new storage that holds `view.value`."""
         value = view.value
-        tensor = torch.empty_strided(view.shape, view.strides, dtype=value.dtype, device=value.device)
+        tensor = torch.empty_strided(view.shape, view.strides, dtype=dtype or value.dtype, device=value.device)
         self._memories[torch_private.storage_id(tensor)] = Memory(value, torch_private.drop_data(tensor, NO_DATA))
         return tensor
 
@@ -47,6 +57,7 @@ class StandIns:
     def view(self, tensor: torch.Tensor) -> View:
         value = self.memory(tensor).value
         if tensor.dtype != value.dtype:
+            require_plain(tensor.dtype)
             raise Unsupported(f"a {value.dtype} tensor is viewed as {tensor.dtype}")
         return View(value, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 

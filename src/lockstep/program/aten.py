@@ -83,7 +83,7 @@ class AtenProgram:
 
 
 def _flat(tensor: torch.Tensor, value: Value) -> torch.Tensor:
-    return tensor.data.as_strided((value.size,), (1,))  # `.data` has a version counter of its own
+    return run.real_data(tensor).as_strided((value.size,), (1,))
 
 
 def _view(flat: torch.Tensor, view: View) -> torch.Tensor:

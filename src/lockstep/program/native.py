@@ -186,7 +186,7 @@ class _Call:
             case Region.NUMBER:
                 base = torch.frombuffer(self.frame, dtype=view.dtype, count=1, offset=8 * (driver.NAMED_WORDS + index))
             case Region.TENSOR:
-                base = self.bases[index].data
+                base = run.real_data(self.bases[index])
             case Region.RETURNED:
                 base = self.returned[index]
                 if base.dtype is not view.dtype:  # a kernel has taken over its memory

@@ -41,6 +41,7 @@ class InputGuard:
         self.leaves = [expected[position][1] for position in self.differentiable]
         # A lazily negated tensor is the imaginary part of a conjugate, so none of its strides is 1.
         self.spaced = [position for position in self.fixed if 1 not in expected[position][0].strides]
+        self.complex = [position for position in self.fixed if expected[position][0].dtype.is_complex]
         self.first_difference = _type_checker([expected[position][0] for position in self.fixed])
 
     def __call__(self, tensors: list[torch.Tensor]) -> bool:
@@ -50,6 +51,8 @@ class InputGuard:
         if self.first_difference([*map(at, self.fixed)] if self.varying else tensors) >= 0:
             return False
         if self.spaced and any(map(_is_negated, map(at, self.spaced))):
+            return False
+        if self.complex and not all(map(is_ordinary, map(at, self.complex))):  # one may be lazily conjugated
             return False
         return not self.leaves or [*map(_is_leaf, map(at, self.differentiable))] == self.leaves
 

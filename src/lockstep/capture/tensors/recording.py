@@ -104,8 +104,8 @@ class TensorRecording(NumberRecording):
         if var is None:
             if type(tensor) not in TENSORS:
                 raise Break(f"it uses a {type(tensor).__name__}, and subclasses of Tensor run eagerly")
-            if id(tensor) not in self.outside or not is_ordinary(tensor) or tensor.is_complex():
-                raise Break("it uses a tensor that is complex, sparse, nested, quantized or on another kind of device")
+            if id(tensor) not in self.outside or not is_ordinary(tensor):
+                raise Break("it uses a tensor that is sparse, nested, quantized or on another kind of device")
             var = self._variables[id(tensor)] = TensorVar(next(self.ids), TensorType.of(tensor))
             self.inputs.append((tensor, var, tensor.is_leaf))
             self.distinct.update(TENSORS)
