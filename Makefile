@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SWEEP := LOCKSTEP_STRICT=1 PYTHONPATH=tests $(BIN)/python -m
 
-.PHONY: demo test gate
+.PHONY: demo test gate sweep-operators sweep-models sweep-large
 
 demo: .venv/demo-installed
 	$(BIN)/lockstep converge --steps 300 --out runs/demo
@@ -14,6 +15,15 @@ test: .venv/test-installed
 
 gate: .venv/test-installed
 	$(BIN)/lockstep bench --only small_mlp,llama --backend fuse --rounds 2 --expected .ci/expected.csv --out runs/gate $(GATE_FLAGS)
+
+sweep-operators: .venv/test-installed
+	$(SWEEP) sweeps.samples $(SWEEP_FLAGS)
+
+sweep-models: .venv/test-installed
+	$(SWEEP) sweeps.models $(SWEEP_FLAGS)
+
+sweep-large: .venv/test-installed
+	$(BIN)/pytest tests/sweeps/large.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
