@@ -12,9 +12,9 @@ def _eager(trace: Trace) -> Program:
 
 
 def _aten(trace: Trace) -> Program:
-    from lockstep.program import aten, pipeline
+    from lockstep.program import pipeline
 
-    return pipeline.compile_trace(trace, aten.AtenProgram)
+    return pipeline.compile_trace(trace, pipeline.compile_for_aten)
 
 
 def _fuse(trace: Trace) -> Program:

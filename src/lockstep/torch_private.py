@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -190,3 +192,55 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a tensor is just strided memory: not a subclass, a batch under vmap, lazily negated or lazily zero."""
     ordinary = type(tensor) is torch.Tensor and tensor.layout is torch.strided and torch._C._has_storage(tensor)
     return ordinary and not tensor.is_neg() and not tensor._is_zerotensor()
+
+
+class SymbolicShapes:
+    """Fake tensors whose sizes are SymPy formulas, and the conditions that PyTorch has assumed of those."""
+
+    def __init__(self) -> None:
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+        from torch.utils._sympy.printers import PythonPrinter
+
+        self._environment = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self._mode = FakeTensorMode(shape_env=self._environment, allow_fallback_kernels=False)
+        self._mode.cache_enabled = False  # it rebuilds views with `set_`, which a storage with no data refuses
+        self._hints: dict[Any, int] = {}
+        self.source = PythonPrinter().doprint
+
+    def new_symbol(self, value: int) -> torch.SymInt:
+        from torch._guards import Source
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        name = f"size{len(self._hints)}"
+        source = type("InputSize", (Source,), {"_name_template": name, "name": name})()
+        symbol = self._environment.create_symbol(value, source, DimDynamic.DYNAMIC)
+        self._hints[symbol] = value
+        return self.number(symbol)
+
+    def number(self, formula: Any) -> Any:
+        return self._environment.create_symintnode(formula, hint=int(formula.xreplace(self._hints)))
+
+    @staticmethod
+    def formula(number: torch.SymInt) -> Any:
+        """With the equalities found so far substituted."""
+        node: Any = number.node
+        return node.expr
+
+    @staticmethod
+    def hint(number: Any) -> Any:
+        return number.node.hint if isinstance(number, torch.SymInt) else number
+
+    def equalities(self) -> int:
+        return len(self._environment.replacements)
+
+    def guards(self) -> list[str]:
+        asserted = [each.expr for group in self._environment.deferred_runtime_asserts.values() for each in group]
+        return [self.source(each) for each in (*(guard.expr for guard in self._environment.guards), *asserted)]
+
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
+        from torch._dispatch.python import enable_python_dispatcher
+
+        with self._mode, enable_python_dispatcher():
+            yield

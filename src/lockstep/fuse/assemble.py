@@ -6,30 +6,30 @@ from collections.abc import Container
 from itertools import pairwise
 
 from lockstep.fuse.grouping import Extent, Group
-from lockstep.fuse.ir import Instruction, Kernel, Launch
+from lockstep.fuse.ir import LONG, Instruction, Kernel, Launch, size_variable
 from lockstep.graph import layout
 from lockstep.graph.ir import Failure, Value, View
 from lockstep.graph.loops import POSITION, Apply, Check, Const, Expr, Loop, ReduceColumns, ReduceRows, Scatter
+from lockstep.graph.sizes import Size, hint
 
 
 def assemble(group: Group, needed_outside: Container[Value]) -> Launch:
     members = [node for node in group.nodes if isinstance(node, Loop)]
     size = group.size or members[0].size
-    cuts = sorted({size, 1, *(group.cuts or members[0].cuts())}, reverse=True)
+    cuts = sorted({size, 1, *(group.cuts or members[0].cuts())}, key=hint, reverse=True)
     if size in (1, group.width):
         cuts.insert(0, size)  # a kernel always has a first axis that is not part of a row
     extents = [outer // inner for outer, inner in pairwise(cuts)]
     assert group.live is None or group.live.rows == extents[0]
     width = group.width or (extents[-1] if len(extents) > 1 else 1)
-    outer_axes = sum(cut >= width for cut in cuts[1:])
+    outer_axes = sum(hint(cut) >= hint(width) for cut in cuts[1:])
 
     body = _Body(cuts[1:], width)
     for node in members:
         body.add(node, node in group.row_loops, node.result in needed_outside)
     instructions = tuple(body.instructions)
-    kernel = Kernel(
-        tuple(extents[1:outer_axes]), tuple(extents[outer_axes:]), len(body.buffers), instructions, body.serial
-    )
+    outer, inner = (tuple(map(body.size, part)) for part in (extents[1:outer_axes], extents[outer_axes:]))
+    kernel = Kernel(outer, inner, len(body.sizes), len(body.buffers), instructions, body.serial)
 
     defines = tuple(node.result for node in members if node.result in needed_outside and node.result is not None)
     reads = tuple(dict.fromkeys(value for node in members for value in node.reads if value not in body.results))
@@ -47,6 +47,7 @@ def assemble(group: Group, needed_outside: Container[Value]) -> Launch:
         extents[0],
         group.live,
         group.bands or 0,
+        tuple(body.sizes),
         tuple(body.buffers),
         tuple(body.failures),
         reads,
@@ -65,6 +66,7 @@ class _Body:
         self.width = width
         self.instructions: dict[Instruction, int] = {}
         self.buffers: dict[tuple[Value, int], int] = {}
+        self.sizes: dict[int, int] = {}
         self.failures: list[Failure] = []
         self.results: dict[Value, int] = {}
         self.read_elsewhere: set[Value] = set()  # operands that are read anywhere but at the count itself
@@ -74,6 +76,11 @@ class _Body:
     def _number(self, instruction: Instruction) -> int:
         return self.instructions.setdefault(instruction, len(self.instructions))
 
+    def size(self, size: int) -> int:
+        if type(size) is not Size:
+            return size
+        return size_variable(self.sizes.setdefault(size, len(self.sizes)), size.hint >= LONG // 16)
+
     def _buffer(self, value: Value, offset: int = 0) -> int:
         return self.buffers.setdefault((value, offset), len(self.buffers))
 
@@ -82,10 +89,12 @@ class _Body:
         strides = []
         dims = list(zip(layout.dense_strides(view.shape), view.shape, view.strides, strict=True))
         for cut in self.cuts:
-            counts = cut // scale
-            strides.append(
-                next((counts // unit * step for unit, size, step in dims if unit <= counts < unit * size), 0)
+            steps = (
+                cut // (unit * scale) * step
+                for unit, size, step in dims
+                if hint(unit * scale) <= hint(cut) < hint(unit * scale * size)
             )
+            strides.append(self.size(next(steps, 0)))
         return tuple(strides)
 
     def add(self, node: Loop, by_row: bool, stored: bool) -> None:
@@ -132,7 +141,13 @@ class _Body:
             view, shift = expr.source, (self._expression(expr.shift),)
         strides = self._strides(view, self._scale)
         if view.value is POSITION:
-            return self._number(Instruction("position", view.dtype, (), -1, strides, str(view.offset)))
+            if type(view.offset) is not Size:
+                return self._number(Instruction("position", view.dtype, (), -1, strides, str(view.offset)))
+            start = self._number(
+                Instruction("size", view.dtype, (), self.sizes.setdefault(view.offset, len(self.sizes)))
+            )
+            moved = self._number(Instruction("position", view.dtype, (), -1, strides, "0"))
+            return self._number(Instruction("add", view.dtype, (start, moved)))
         if shift or self._scale != 1 or not layout.is_sequential(view):
             self.read_elsewhere.add(view.value)
         return self._number(Instruction("load", view.dtype, shift, self._buffer(view.value, view.offset), strides))

@@ -14,6 +14,7 @@ from enum import Enum, auto
 from lockstep.graph import layout, loops
 from lockstep.graph.ir import Live, Node, Value, View
 from lockstep.graph.loops import Check, Loop, ReduceColumns, ReduceRows, Scatter, Store
+from lockstep.graph.sizes import hint
 
 _MOST_LOOPS = 24  # bounds the registers that a kernel needs and the time to compile it
 
@@ -74,7 +75,7 @@ class _Grouping:
             _start(home, node)
             home = self._join(node, home, producers)
             for view in node.loads:
-                if node.size > 1 and layout.is_sequential(view):
+                if node.size != 1 and layout.is_sequential(view):
                     self.last_reader[view.value] = home
         elif not isinstance(node, Loop) and node.reads:
             self.stretch += 1
@@ -146,7 +147,7 @@ class _Grouping:
         late = [each for each in outside if each.place >= anchor.place]
         if anchor.place < self.earliest or moving.ready >= anchor.place:
             return False
-        if not all(0 < each.size < anchor.size and each.ready < anchor.place for each in late):
+        if not all(0 < hint(each.size) < hint(anchor.size) and each.ready < anchor.place for each in late):
             return False
         for each in late:
             each.place = (max(each.ready, anchor.place - 1) + anchor.place) / 2

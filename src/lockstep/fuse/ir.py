@@ -15,6 +15,18 @@ import torch
 
 from lockstep.errors import Location
 from lockstep.graph.ir import Failure, Live, Value
+from lockstep.graph.sizes import Variable, variable
+
+LONG = 1 << 17
+
+
+def size_variable(number: int, long: bool) -> int:
+    """A kernel's stand-in for one of its launch's `sizes`. Its hint is coarse, so that kernels are still shared."""
+    return variable(f"p{number}", LONG if long else 64)
+
+
+def size_number(each: Variable) -> int:
+    return int(each.source[1:])
 
 
 class Instruction(NamedTuple):
@@ -23,6 +35,7 @@ class Instruction(NamedTuple):
     | op           | args           | meaning                                                                      |
     | `const`      |                | the number spelt in `detail`                                                 |
     | `position`   |                | the sum of each index times its stride, plus the number in `detail`          |
+    | `size`       |                | the launch's size number `buffer`                                            |
     | `load`       | [shift]        | from `buffer` at `strides`, moved by `shift` elements                        |
     | `reduce`     | value          | the row's values combined by the operation in `detail`                       |
     | `store`      | value          | to `buffer` at `strides`                                                     |
@@ -43,12 +56,15 @@ class Instruction(NamedTuple):
 class Kernel(NamedTuple):
     """`outer` leaves out the first axis. With no `inner` axes, the first axis is the only one.
 
+    Any other extent or stride that varies between calls is one of `sizes` variables, made by `size_variable`.
+
     A stored buffer may be the same memory as a loaded one with the same strides: a generator must be done with an
     element's loads before it stores that element.
     """
 
     outer: tuple[int, ...]
     inner: tuple[int, ...]
+    sizes: int
     buffers: int
     body: tuple[Instruction, ...]
     serial: bool  # its scatters can collide, so it must run in order
@@ -73,6 +89,7 @@ class Launch:
     length: int
     live: Live | None  # if set, its count replaces `length`
     bands: int
+    sizes: tuple[int, ...]
     buffers: tuple[tuple[Value, int], ...]
     failures: tuple[Failure, ...]
     reads: tuple[Value, ...]

@@ -39,7 +39,7 @@ def fused_text(graph: Graph) -> str:
     for node in graph.nodes:
         if isinstance(node, Launch):
             buffers = ", ".join(names.text(value) + (f"+{offset}" if offset else "") for value, offset in node.buffers)
-            call = f"{kernel_name(node.kernel)}(n={node.length}, {buffers})"
+            call = f"{kernel_name(node.kernel)}(n={', '.join(map(str, (node.length, *node.sizes)))}, {buffers})"
             lines.append(f"{', '.join(map(names.text, node.defines)) or '_'} = {call}  # {node.where}")
         else:
             lines.append(names.node(node))

@@ -9,6 +9,7 @@ from math import prod
 import torch
 
 from lockstep.graph.ir import CPU, Value, View
+from lockstep.graph.sizes import always_below, hint, quotient
 
 Ints = tuple[int, ...]
 
@@ -20,7 +21,7 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def memory_order(strides: Sequence[int]) -> list[int]:
     """The dimensions, outermost first."""
-    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    return sorted(range(len(strides)), key=lambda dim: -hint(strides[dim]))
 
 
 def dense_strides(shape: Sequence[int], order: Iterable[int] | None = None) -> Ints:
@@ -97,10 +98,11 @@ def reshape(view: View, shape: Sequence[int]) -> View | None:
         if size == 1:
             strides.append(0)
             continue
-        if not sizes or sizes[-1] % size:
+        rest = quotient(sizes[-1], size) if sizes else None
+        if rest is None:
             return None
         strides.append(steps[-1])
-        sizes[-1] //= size
+        sizes[-1] = rest
         steps[-1] *= size
         if sizes[-1] == 1:
             del sizes[-1], steps[-1]
@@ -115,26 +117,38 @@ def compose(inner: View, outer: View) -> View | None:
     """
     radices = inner.shape
     places = dense_strides(radices)
-    start = [outer.offset // place % radix for place, radix in zip(places, radices, strict=True)]
+    start, rest = [], outer.offset
+    for place in places:
+        digit = (
+            0
+            if hint(rest) < hint(place)
+            else rest // place
+            if type(rest) is type(place) is int
+            else quotient(rest, place)
+        )
+        if digit is None or not always_below(-1, digit):
+            return None
+        start.append(digit)
+        rest -= digit * place
     highest = list(start)
     dims: list[tuple[int, int]] = []
     for size, stride in zip(reversed(outer.shape), reversed(outer.strides), strict=True):
         if stride == 0:
             dims.append((size, 0))
             continue
-        while size > 1:
-            digit = next((d for d, place in enumerate(places) if place <= stride), None)
-            if digit is None or stride % places[digit]:
+        while size != 1:
+            digit = next((d for d, place in enumerate(places) if hint(place) <= hint(stride)), None)
+            step = None if digit is None else quotient(stride, places[digit])
+            if digit is None or step is None:
                 return None
-            step, count = stride // places[digit], size
-            if (size - 1) * step >= radices[digit]:
-                count = radices[digit] // step
-                if count < 2 or radices[digit] % step or size % count:
-                    return None
+            count = size if always_below((size - 1) * step, radices[digit]) else quotient(radices[digit], step)
+            laps = None if count is None or count == 1 else quotient(size, count)
+            if count is None or laps is None:
+                return None
             dims.append((count, step * inner.strides[digit]))
             highest[digit] += (count - 1) * step
-            size, stride = size // count, stride * count
-    if any(high >= radix for high, radix in zip(highest, radices, strict=True)):
+            size, stride = laps, stride * count
+    if rest or not all(map(always_below, highest, radices)):
         return None
     offset = inner.offset + sum(digit * stride for digit, stride in zip(start, inner.strides, strict=True))
     dims.reverse()
@@ -149,7 +163,7 @@ def blas_layout(view: View) -> tuple[bool, int] | None:
         (True, columns, rows, row_stride, column_stride),
     ):
         lead = length if count == 1 else lead
-        if (step == 1 or length == 1) and length <= lead < 1 << 31:
+        if (step == 1 or length == 1) and always_below(length - 1, lead) and hint(lead) < 1 << 31:
             return by_columns, lead
     return None
 
@@ -158,7 +172,7 @@ def is_disjoint(view: View, count: int) -> bool:
     """Whether a walk of `count` steps is sure to visit no address twice."""
     reach = 0
     for dim in reversed(memory_order(view.strides)):
-        if view.strides[dim] <= reach:
+        if not always_below(reach, view.strides[dim]):
             return False
         reach += (view.shape[dim] - 1) * view.strides[dim]
     return view.numel == count

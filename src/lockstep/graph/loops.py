@@ -15,6 +15,7 @@ import torch
 
 from lockstep.errors import Location
 from lockstep.graph.ir import Failure, Live, Value, View
+from lockstep.graph.sizes import hint, quotient
 
 if TYPE_CHECKING:
     from lockstep.graph.text import Names
@@ -271,4 +272,4 @@ def cuts_of(view: View) -> Iterator[int]:
 
 def nests(cuts: Iterable[int]) -> bool:
     """Whether one nest of loops has all these axes."""
-    return all(larger % smaller == 0 for smaller, larger in pairwise(sorted(cuts)))
+    return all(quotient(larger, smaller) for smaller, larger in pairwise(sorted(cuts, key=hint)))

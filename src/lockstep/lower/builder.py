@@ -11,8 +11,8 @@ from lockstep.lower.stand_ins import Memory, StandIns
 
 
 class GraphBuilder:
-    def __init__(self) -> None:
-        self.stand_ins = StandIns()
+    def __init__(self, stand_ins: StandIns) -> None:
+        self.stand_ins = stand_ins
         self.nodes: list[Node] = []
         self.constants: dict[Value, torch.Tensor] = {}
         self.where = Location("<step>", 0)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph.ir import Graph
+from lockstep.graph.signature import Pattern, Signature
 from lockstep.lower import history
 from lockstep.lower.interface import Interface, Results
 from lockstep.lower.pending import PendingBackward
 from lockstep.lower.rehearsal import Rehearsal, fresh_modes
-from lockstep.trace.ir import Call, Node, NumberVar, TensorType, Trace
+from lockstep.lower.stand_ins import StandIns
+from lockstep.trace.ir import Call, Node, NumberVar, Trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,28 +24,50 @@ class Lowered:
     interface: Interface
     pinned: tuple[NumberVar, ...] = ()
     pending: PendingBackward | None = None
+    signature: Signature | None = None  # for a trace with varying sizes
 
 
 def lower(trace: Trace) -> Lowered:
+    """Lower for the recorded sizes, also where the trace lets them vary."""
+    lowered = _lower(trace, StandIns())
+    if not trace.varying:
+        return lowered
+    kinds = {position: var.type for position, var in enumerate(trace.tensors) if var in trace.varying}
+    patterns = tuple(Pattern(position, kind.shape, kind.strides, ()) for position, kind in kinds.items())
+    return replace(lowered, signature=Signature(patterns, (), tuple((each.shape, each.strides) for each in patterns)))
+
+
+def lower_symbolically(trace: Trace) -> Lowered:
+    """Finding that two sizes must be equal starts it again, so that the graph has one name for both."""
+    from lockstep.lower.symbolic import SymbolicStandIns
+
+    stand_ins, known = SymbolicStandIns(trace), -1
+    while known != stand_ins.shapes.equalities():
+        known = stand_ins.shapes.equalities()
+        lowered = _lower(trace, stand_ins)
+    return replace(lowered, signature=stand_ins.signature())
+
+
+def _lower(trace: Trace, stand_ins: StandIns) -> Lowered:
     with fresh_modes():
-        rehearsal = Rehearsal(trace)
+        rehearsal = Rehearsal(trace, stand_ins)
         with rehearsal.recorder:
-            outputs = rehearsal.run()
+            returned = zip(trace.outputs, rehearsal.run(), strict=True)
+            outputs = [rehearsal.held(var) if isinstance(var, NumberVar) else value for var, value in returned]
             live = [out for out in outputs if isinstance(out, torch.Tensor) and _is_live(out, rehearsal)]
             if any(tensor.grad is not None and tensor.grad.requires_grad for tensor in rehearsal.inputs):
                 raise Unsupported("a `.grad` is left with a history", rehearsal.builder.where)
         pending = PendingBackward(rehearsal, outputs, live) if live else None
+        bases = pending.outputs[len(outputs) :] if pending else []
 
-        results = Results(
-            rehearsal.stand_ins, rehearsal.inputs, live + pending.outputs[len(outputs) :] if pending else ()
-        )
-        positions = tuple(map(results.position, pending.outputs if pending else outputs))
+        results = Results(stand_ins, rehearsal.inputs, [*live, *bases])
+        positions = tuple(map(results.position, (*outputs, *bases)))
         updates, grads, bumped = {}, [], []
         for position, (var, tensor) in enumerate(zip(trace.tensors, rehearsal.inputs, strict=True)):
-            if TensorType.of(tensor) != var.type or tensor.storage_offset():
+            if stand_ins.type_of(tensor) != stand_ins.input_type(var) or stand_ins.view(tensor).offset:
                 reason = "an input's shape, strides or requires_grad is changed in place"
                 raise Unsupported(reason, rehearsal.builder.where)
-            if (final := rehearsal.stand_ins.memory(tensor).value) is not rehearsal.initial[position]:
+            if (final := stand_ins.memory(tensor).value) is not rehearsal.initial[position]:
                 updates[rehearsal.initial[position]] = final
             if torch_private.version_of(tensor):
                 bumped.append(position)

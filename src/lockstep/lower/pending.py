@@ -60,8 +60,9 @@ class PendingBackward:
                 raise Unsupported("a result is a view of a new leaf", self._rehearsal.builder.where)
             self.results[edge] = len(self.outputs)
             self.outputs.append(base)
-        offset = int(view.storage_offset() - base.storage_offset())
-        self.aliases[history.edge_of(view)] = Alias(edge, tuple(view.shape), view.stride(), offset)
+        shape, strides, offset = self._rehearsal.stand_ins.geometry(view)
+        offset -= self._rehearsal.stand_ins.geometry(base)[2]
+        self.aliases[history.edge_of(view)] = Alias(edge, shape, strides, offset)
 
     def _without_lost_leaves(self, piece: Piece) -> Piece:
         """Nothing can see the gradient of a leaf that the trace made and didn't return."""
@@ -75,11 +76,16 @@ class PendingBackward:
     def pinned(self) -> tuple[NumberVar, ...]:
         return tuple(self._rehearsal.pinned)
 
+    def assumptions(self) -> tuple[str, ...]:
+        return self._rehearsal.stand_ins.assumptions()
+
     def tangent_type(self, edge: Edge) -> TensorType:
         """How the gradient for a piece's output is expected to arrive."""
+        stand_ins = self._rehearsal.stand_ins
         shape, dtype, device = torch_private.gradient_metadata(*edge)
+        shape = stand_ins.shape(shape)
         result = self.outputs[self.results[edge]] if edge in self.results else None
-        order = layout.memory_order(result.stride()) if isinstance(result, torch.Tensor) else None
+        order = layout.memory_order(stand_ins.view(result).strides) if isinstance(result, torch.Tensor) else None
         return TensorType(shape, layout.dense_strides(shape, order), dtype, device, False)
 
     def lower(

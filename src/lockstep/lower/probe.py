@@ -16,7 +16,6 @@ from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema
 from lockstep.graph.ir import NUMBER_DTYPES, Scalar, Value, View, operands
-from lockstep.lower.stand_ins import require_plain
 from lockstep.torch_private import Operator
 
 _WORTH_SKIPPING = 1 << 19  # elements from which running the kernel costs more than a meta kernel does
@@ -28,7 +27,7 @@ _TRUSTED = _ALWAYS_CONTIGUOUS | frozenset(
     "embedding_dense_backward _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data "
     "nll_loss_forward nll_loss_backward".split()
 )
-_EXAMPLES = {dtype: kind(1) for kind, dtype in NUMBER_DTYPES.items()}
+NUMBER_EXAMPLES = {dtype: kind(1) for kind, dtype in NUMBER_DTYPES.items()}
 
 
 class Fresh(NamedTuple):
@@ -61,8 +60,8 @@ class Probe:
     def outcome(self, op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Outcome:
         key = (
             op,
-            _signature(args),
-            _signature(tuple(kwargs.items())),
+            signature_of(args),
+            signature_of(tuple(kwargs.items())),
             schema.reads_grad_mode(op) and torch.is_grad_enabled(),
         )
         if key not in self._known:
@@ -70,14 +69,14 @@ class Probe:
         return self._known[key]
 
 
-def _signature(nested: Any) -> Any:
+def signature_of(nested: Any) -> Any:
     kind = type(nested)
     if kind is View:
         return nested.shape, nested.strides, nested.value.dtype, nested.value.device
     if kind is Scalar:
         return nested.value.dtype
     if kind is tuple or kind is list:
-        return tuple([_signature(part) for part in nested])
+        return tuple([signature_of(part) for part in nested])
     return kind, nested
 
 
@@ -121,7 +120,7 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
             given.append(torch.zeros(size, dtype=part.dtype, device=where).as_strided(part.shape, part.strides))
             return given[-1]
         if type(part) is Scalar:
-            return _EXAMPLES[part.value.dtype]
+            return NUMBER_EXAMPLES[part.value.dtype]
         return type(part)(map(example, part)) if type(part) in (list, tuple) else part
 
     def fresh(tensor: torch.Tensor) -> Fresh:
@@ -151,3 +150,10 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
     if any(0 < size < tensor.untyped_storage().nbytes() for size, tensor in zip(room, written, strict=True)):
         raise Unsupported(f"{op} enlarges a tensor that it writes to")  # in a program, over its neighbours in memory
     return Outcome(describe(returned), tuple(map(fresh, written)))
+
+
+def require_plain(dtype: torch.dtype, layout: torch.layout = torch.strided) -> None:
+    if layout != torch.strided:
+        raise Unsupported(f"tensors of layout {layout} are not compiled")
+    if dtype.is_complex or str(dtype).startswith(("torch.qint", "torch.quint")):
+        raise Unsupported(f"tensors of {dtype} are not compiled")

@@ -15,9 +15,8 @@ from lockstep.graph import schema
 from lockstep.graph.ir import Op, View
 from lockstep.lower import foreach, pairs
 from lockstep.lower.builder import GraphBuilder
-from lockstep.lower.numbers import scalar_of
-from lockstep.lower.probe import Fresh, Probe, Written
-from lockstep.lower.stand_ins import require_plain
+from lockstep.lower.numbers import Symbol, scalar_of
+from lockstep.lower.probe import Fresh, Written, require_plain
 from lockstep.torch_private import Operator
 
 
@@ -52,7 +51,12 @@ def _classify(op: Operator) -> _Kind:
         return _Kind.COMPOSITE
     if name in _OPENED and not any(argument.is_out for argument in torch_private.schema_of(op).arguments):
         return _Kind.OPENED
-    if op.is_view or name in _UNMARKED_VIEWS or torch.Tag.inplace_view in op.tags or name.startswith("profiler::"):
+    if (
+        op.is_view
+        or name in _UNMARKED_VIEWS
+        or torch.Tag.inplace_view in op.tags
+        or name.startswith(("profiler::", "prim::"))
+    ):
         return _Kind.METADATA
     return _Kind.COMPUTE
 
@@ -62,7 +66,6 @@ class Recorder(torch_private.DispatchMode):
         super().__init__()
         self.builder = builder
         self.stand_ins = builder.stand_ins
-        self.probe = Probe()
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -81,7 +84,7 @@ class Recorder(torch_private.DispatchMode):
                 torch_private.bump_versions(list(args[0]))  # eager leaves this to the calls that it splits into
                 return None
             case _Kind.METADATA:
-                return op(*args, **kwargs)
+                return self.stand_ins.run_view(op, args, kwargs)
             case _Kind.COMPOSITE:
                 with self:
                     return torch_private.run_composite(op, args, kwargs)
@@ -101,7 +104,7 @@ class Recorder(torch_private.DispatchMode):
         if kind is list or kind is tuple:
             return [self._operand(item) for item in part]
         if kind is torch.SymFloat or kind is torch.SymInt:
-            return scalar_of(part)
+            return scalar_of(part) if isinstance(part.node, Symbol) else self.stand_ins.size(part)
         if kind is torch.Generator:
             raise Unsupported("a random operator is given its own generator")
         return part
@@ -109,10 +112,10 @@ class Recorder(torch_private.DispatchMode):
     def _record(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
         operands = tuple(self._operand(args))
         named = {name: self._operand(part) for name, part in kwargs.items()}
-        outcome = self.probe.outcome(op, operands, named)
+        outcome = self.stand_ins.outcome(op, operands, named)
         written = schema.written_arguments(op, args, kwargs)
         for tensor, after in zip(written, outcome.written, strict=True):
-            if tensor.shape != after.shape:
+            if self.stand_ins.shape(tensor.shape) != after.shape:
                 if tensor.numel():  # eager keeps the storage if it can, and other tensors may share it
                     raise Unsupported(f"{op} resizes a tensor that is not empty")
                 tensor.data = self.stand_ins.create(after.new_view())

@@ -11,14 +11,24 @@ import torch
 
 from lockstep.errors import Unsupported
 from lockstep.graph.ir import NUMBER_DTYPES, Failure, Graph, Value, View
+from lockstep.graph.sizes import hint
 from lockstep.lower.builder import GraphBuilder
 from lockstep.lower.history import LoggingReplay
 from lockstep.lower.numbers import Numbers, Symbol
 from lockstep.lower.recorder import Recorder
+from lockstep.lower.stand_ins import StandIns
 from lockstep.lower.substitutes import SUBSTITUTES
 from lockstep.trace import ir as trace_ir
-from lockstep.trace.ir import Mode, NumberVar, TensorType, TensorVar, Trace
+from lockstep.trace.ir import Mode, Number, NumberVar, TensorType, TensorVar, Trace
+from lockstep.trace.numbers import OPERATORS, takes_runtime_numbers
 from lockstep.trace.replay import in_mode
+
+_KEEPING_FORMULAS: dict[str, Any] = {
+    "int": torch.sym_int,
+    "float": torch.sym_float,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+}
 
 
 @contextmanager
@@ -33,15 +43,17 @@ def fresh_modes() -> Iterator[None]:
 
 
 class Rehearsal(LoggingReplay):
-    """A number's value here is the 0-dim view that holds it."""
+    """A number's value here is the 0-dim view that holds it, or for a whole number made of sizes, that size."""
 
-    def __init__(self, trace: Trace) -> None:
-        self.builder = GraphBuilder()
+    def __init__(self, trace: Trace, stand_ins: StandIns) -> None:
+        self.builder = GraphBuilder(stand_ins)
         self.recorder = Recorder(self.builder)
-        self.stand_ins = self.builder.stand_ins
+        self.stand_ins = stand_ins
         self.numbers = Numbers(self.builder)
         self.pinned: dict[NumberVar, None] = {}
-        self.inputs = [self.stand_in(var.type) for var in trace.tensors]
+        self._from_sizes: dict[NumberVar, trace_ir.Arithmetic] = {}  # numbers held in views that sizes went into
+        self._takes_numbers = False
+        self.inputs = [self.stand_in(stand_ins.input_type(var)) for var in trace.tensors]
         self.initial = [self.stand_ins.memory(tensor).value for tensor in self.inputs]
         held = [View(Value(NUMBER_DTYPES[type(var.example)], 1), (), ()) for var in trace.numbers]
         super().__init__(trace, self.inputs, held)
@@ -66,9 +78,10 @@ class Rehearsal(LoggingReplay):
 
     def call(self, node: trace_ir.Call) -> Any:
         self._refuse_absolute_offsets(node)
+        self._takes_numbers = takes_runtime_numbers(node.target)
         try:
             return super().call(replace(node, target=SUBSTITUTES[node.target]) if node.target in SUBSTITUTES else node)
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:
             raise Unsupported(str(error).partition("\n")[0]) from error
 
     def _refuse_absolute_offsets(self, node: trace_ir.Call) -> None:
@@ -82,9 +95,28 @@ class Rehearsal(LoggingReplay):
     def resolve(self, template: Any) -> Any:
         if type(template) is not NumberVar:
             return super().resolve(template)
-        if template in self.pinned:
-            return template.example
+        if type(self.values[template]) is not View or template in self.pinned:
+            return self._exact(template)
+        if template in self._from_sizes and not self._takes_numbers:
+            return self._exact(template)
         return Symbol(self.values[template].value, template.example, lambda: self._pin(template)).as_argument()
+
+    def _exact(self, number: NumberVar | Number) -> Any:
+        """A number in a form that any call takes: a plain one, or a formula in sizes."""
+        if not isinstance(number, NumberVar):
+            return number
+        if type(self.values[number]) is not View:
+            return self.values[number]
+        if number in self._from_sizes and number not in self.pinned:
+            return _on_sizes(self._from_sizes[number].op, list(map(self._exact, self._from_sizes[number].args)))
+        self._pin(number)
+        return number.example
+
+    def held(self, number: NumberVar) -> View:
+        value = self.values[number]
+        if type(value) is View:
+            return value
+        return self.numbers.convert(self.stand_ins.size(value), NUMBER_DTYPES[type(number.example)])
 
     def _pin(self, var: NumberVar) -> None:
         if var not in self.pinned and var not in self.trace.numbers:
@@ -94,27 +126,47 @@ class Rehearsal(LoggingReplay):
 
     def bind(self, template: Any, value: Any) -> None:
         if isinstance(template, TensorVar) and template not in self.values:
-            _check_against_recording(template.type, value)
+            _check_against_recording(template.type, self.stand_ins.type_of(value))
         super().bind(template, value)
 
     def item(self, node: trace_ir.Item) -> View:
         element = self.stand_ins.view(self.values[node.tensor])
         return self.numbers.copy(element, NUMBER_DTYPES[type(node.result.example)])
 
-    def arithmetic(self, node: trace_ir.Arithmetic) -> View:
-        args = [self.values[arg] if isinstance(arg, NumberVar) else arg for arg in node.args]
+    def query(self, node: trace_ir.Query) -> Any:
+        answer = super().query(node)
+        return bool(answer) if type(node.result.example) is bool else answer
+
+    def arithmetic(self, node: trace_ir.Arithmetic) -> Any:
+        variables = [arg for arg in node.args if isinstance(arg, NumberVar)]
+        sized = [var for var in variables if type(self.values[var]) is not View]
+        if len(sized) == len(variables) and type(node.result.example) is not float:
+            return _on_sizes(node.op, list(map(self._exact, node.args)))
+        if sized or any(var in self._from_sizes for var in variables):
+            self._from_sizes[node.result] = node
+        args = [self.held(arg) if isinstance(arg, NumberVar) else arg for arg in node.args]
         return self.numbers.apply(node.op, args, type(node.result.example))
 
     def check(self, node: trace_ir.Check) -> None:
-        failure = Failure(f"the branch at {node.where} went the other way", self.checks_passed)
-        self.numbers.require_equal(self.values[node.number], node.number.example, failure)
+        value = self.values[node.number]
+        if type(value) is View:
+            failure = Failure(f"the branch at {node.where} went the other way", self.checks_passed)
+            self.numbers.require_equal(value, node.number.example, failure)
+        elif not value == node.number.example:  # noqa: SIM201 (asking a formula this is what guards it)
+            raise Unsupported(f"lowering gives {value} where eager gave {node.number.example}")
 
 
-def _check_against_recording(recorded: TensorType, tensor: torch.Tensor) -> None:
+def _on_sizes(op: str, args: list[Any]) -> Any:
+    """A comparison is decided now, and PyTorch guards the outcome."""
+    result = _KEEPING_FORMULAS.get(op, OPERATORS[op])(*args)
+    return bool(result) if isinstance(result, torch.SymBool) else result
+
+
+def _check_against_recording(recorded: TensorType, lowered: TensorType) -> None:
     """Capture has already acted on the recorded type, so a stand-in that differs would make the graph wrong."""
-    lowered = TensorType.of(tensor)
     if lowered == recorded:
         return
+    lowered = replace(lowered, shape=tuple(map(hint, lowered.shape)), strides=tuple(map(hint, lowered.strides)))
     if (lowered.shape, lowered.dtype) == (recorded.shape, recorded.dtype):
         strides = zip(lowered.shape, lowered.strides, recorded.strides, strict=True)
         if 0 in lowered.shape or all(size == 1 or ours == theirs for size, ours, theirs in strides):

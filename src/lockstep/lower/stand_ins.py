@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,9 @@ from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph.ir import Value, View
 from lockstep.graph.layout import span
-from lockstep.trace.ir import TensorType
+from lockstep.lower.probe import Outcome, Probe, require_plain
+from lockstep.torch_private import Operator
+from lockstep.trace.ir import TensorType, TensorVar
 
 NO_DATA = "PyTorch reads a tensor's data to decide what to run"
 
@@ -25,10 +28,14 @@ class Memory:
 
 
 class StandIns:
-    """Reading a stand-in's data raises, so native code that peeks at values can't go wrong in silence."""
+    """Reading a stand-in's data raises, so native code that peeks at values can't go wrong in silence.
+
+    Sizes are plain numbers here. `SymbolicStandIns` is the subclass for sizes that vary.
+    """
 
     def __init__(self) -> None:
         self._memories: dict[int, Memory] = {}
+        self._probe = Probe()
 
     def blank(self, type: TensorType) -> torch.Tensor:
         """A tensor on a new storage that holds a new value. For a complex tensor, that is a real value of pairs."""
@@ -40,10 +47,38 @@ class StandIns:
 
     def create(self, view: View, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A tensor on a new storage that holds `view.value`."""
-        value = view.value
-        tensor = torch.empty_strided(view.shape, view.strides, dtype=dtype or value.dtype, device=value.device)
-        self._memories[torch_private.storage_id(tensor)] = Memory(value, torch_private.drop_data(tensor, NO_DATA))
+        tensor = self._empty(view, dtype or view.dtype)
+        self._memories[torch_private.storage_id(tensor)] = Memory(view.value, torch_private.drop_data(tensor, NO_DATA))
         return tensor
+
+    def _empty(self, view: View, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(view.shape, view.strides, dtype=dtype, device=view.value.device)
+
+    def input_type(self, var: TensorVar) -> TensorType:
+        return var.type
+
+    def type_of(self, tensor: torch.Tensor) -> TensorType:
+        return TensorType(*self.geometry(tensor)[:2], tensor.dtype, tensor.device, tensor.requires_grad)
+
+    def shape(self, numbers: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(numbers)
+
+    def size(self, number: Any) -> Any:
+        """A size as the graph has it."""
+        return number
+
+    def geometry(self, tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+        return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+    def assumptions(self) -> tuple[str, ...]:
+        """What has been assumed of sizes so far, as Python conditions."""
+        return ()
+
+    def run_view(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    def outcome(self, op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Outcome:
+        return self._probe.outcome(op, args, kwargs)
 
     def knows(self, tensor: torch.Tensor) -> bool:
         return torch_private.storage_id(tensor) in self._memories
@@ -59,11 +94,4 @@ class StandIns:
         if tensor.dtype != value.dtype:
             require_plain(tensor.dtype)
             raise Unsupported(f"a {value.dtype} tensor is viewed as {tensor.dtype}")
-        return View(value, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-
-
-def require_plain(dtype: torch.dtype, layout: torch.layout = torch.strided) -> None:
-    if layout != torch.strided:
-        raise Unsupported(f"tensors of layout {layout} are not compiled")
-    if dtype.is_complex or str(dtype).startswith(("torch.qint", "torch.quint")):
-        raise Unsupported(f"tensors of {dtype} are not compiled")
+        return View(value, *self.geometry(tensor))

@@ -81,6 +81,8 @@ class Reg:
     def __mul__(self, other: Operand) -> Reg:
         return self.binary("mul", "fmul", other)
 
+    __radd__, __rmul__ = __add__, __mul__
+
     def __truediv__(self, other: Operand) -> Reg:
         """Rounds toward zero for integers."""
         return self.binary("sdiv", "fdiv", other)

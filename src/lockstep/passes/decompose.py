@@ -9,6 +9,7 @@ from typing import Any
 from lockstep.graph import layout, schema
 from lockstep.graph.ir import Graph, Live, Node, Op, Require, Scalar, Value, View
 from lockstep.graph.loops import POSITION, Check, Loop, Matmul, Partition
+from lockstep.graph.sizes import Undecided
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules import rule_for
 from lockstep.passes.terms import Decline, Term
@@ -55,7 +56,7 @@ class _Decomposition:
         outs = {argument.name for argument in schema_of(node.op).arguments if argument.is_out} if node.kwargs else ()
         try:
             terms = rule(out, *_terms(node.args), **{k: _terms(v) for k, v in node.kwargs.items() if k not in outs})
-        except Decline:
+        except (Decline, Undecided):
             return False
         for term, view in zip(terms if isinstance(terms, tuple) else (terms,), out.results, strict=True):
             if term is not None and view is not None and view.numel and not self._is_copy(term, view):

@@ -10,6 +10,7 @@ import torch
 from lockstep.graph import layout, loops
 from lockstep.graph.ir import Failure, Node, Op, Value, View
 from lockstep.graph.loops import STORE, Check, Expr, Loop, ReduceColumns, ReduceRows, Scatter
+from lockstep.graph.sizes import Size, hint
 from lockstep.passes.terms import Decline, Term, constant, where
 
 # A reduction is cut into parts so that threads can share it. The cuts depend on sizes alone, never on the machine.
@@ -109,10 +110,11 @@ class Emitter:
         count = prod(run)
         action: ReduceRows | ReduceColumns
         if width == 1:
-            row = _part_of_row(run) if count >= _LONG_ROW and outer < _ENOUGH_PARTS else count
+            row = _part_of_row(run) if hint(count) >= _LONG_ROW and hint(outer) < _ENOUGH_PARTS else count
             parts, action = count // row, ReduceRows(combine, row)
         else:
-            wanted = max(min(count // _BAND_ROWS[0], _ENOUGH_PARTS // outer), count // _BAND_ROWS[1])
+            rows = hint(count)
+            wanted = max(min(rows // _BAND_ROWS[0], _ENOUGH_PARTS // hint(outer)), rows // _BAND_ROWS[1])
             parts = wanted if wanted > 2 else 1
             action = ReduceColumns(combine, width, outer * parts)
         result = Value(body.dtype, outer * parts * width)
@@ -124,9 +126,11 @@ def _part_of_row(sizes: Sequence[int]) -> int:
     """The shortest long-enough piece of a row that lines up with its dimensions."""
     inner = 1
     for size in reversed(sizes):
-        if inner * size >= _PART_OF_ROW:
+        if hint(inner * size) >= _PART_OF_ROW:
+            if type(size) is Size:
+                return inner if hint(inner) >= _PART_OF_ROW // 32 else inner * size
             small = [divisor for divisor in range(1, isqrt(size) + 1) if size % divisor == 0]
             divisors = small + [size // divisor for divisor in small]
-            return inner * min(divisor for divisor in divisors if inner * divisor >= _PART_OF_ROW)
+            return inner * min(divisor for divisor in divisors if hint(inner) * divisor >= _PART_OF_ROW)
         inner *= size
     return inner

@@ -11,6 +11,7 @@ from dataclasses import replace
 from lockstep.graph import layout, loops
 from lockstep.graph.ir import Graph, Node, Value, View
 from lockstep.graph.loops import CHEAP_OPS, POSITION, STORE, Apply, Expr, Gather, Loop, Scatter
+from lockstep.graph.sizes import hint
 
 _CHEAP_STEPS = 8  # distinct operations that are worth repeating to avoid a trip to memory
 _LARGEST_BODY = 160  # counted as a tree, which is what later passes walk
@@ -56,7 +57,7 @@ def _is_cheap(node: Loop) -> bool:
     if len(steps) > _CHEAP_STEPS or any(type(step) is not Apply or step.op not in CHEAP_OPS for step in steps):
         return False
     touched = sum(layout.distinct(view) * view.dtype.itemsize for view in set(node.loads) if view.value is not POSITION)
-    return 2 * touched <= 3 * node.result.nbytes
+    return 2 * hint(touched) <= 3 * hint(node.result.nbytes)
 
 
 def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr]) -> Loop:
@@ -66,7 +67,7 @@ def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr])
     cuts, room = node.cuts(), _LARGEST_BODY - sum(map(_tree_size, node.body))
     chosen: dict[View, Expr] = {}
     for view, uses in candidates.items():
-        if view.value not in cheap and layout.distinct(view) < node.size:
+        if view.value not in cheap and layout.distinct(view) != node.size:
             continue  # a broadcast would repeat the work
         definition = cheap.get(view.value) or nearby[view.value]
         needed = set(cuts)

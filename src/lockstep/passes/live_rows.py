@@ -16,6 +16,7 @@ import torch
 from lockstep.graph import layout, schema
 from lockstep.graph.ir import Graph, Live, Node, Op, Value, View, operands
 from lockstep.graph.loops import Partition
+from lockstep.graph.sizes import hint
 
 aten = torch.ops.aten
 
@@ -45,7 +46,7 @@ def skip_ignored_rows(graph: Graph) -> Graph:
 
 def _find(graph: Graph, loss: Op) -> _Region | None:
     scores, labels, _, reduction, ignored = loss.args
-    if len(scores.shape) != 2 or scores.shape[0] < 2 or scores.shape[1] < _FEWEST_CLASSES or not reduction:
+    if len(scores.shape) != 2 or hint(scores.shape[0]) < 2 or hint(scores.shape[1]) < _FEWEST_CLASSES or not reduction:
         return None
     touching: dict[Value, list[Node]] = defaultdict(list)
     for node in graph.nodes:

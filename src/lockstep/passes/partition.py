@@ -14,6 +14,7 @@ import torch
 from lockstep.errors import Unsupported
 from lockstep.graph import schema
 from lockstep.graph.ir import Graph, Node, Op, Value, View
+from lockstep.graph.sizes import hint
 from lockstep.passes.rules import rule_for
 
 aten = torch.ops.aten
@@ -67,7 +68,7 @@ def choose_saved(forward: Graph, needed: Sequence[Value], free: Collection[Value
         value, reader = pending.pop()
         if value not in start_of:
             start = start_of[value] = next(numbers)
-            network.add_edge(start, start + 1, capacity=0 if value in free else value.nbytes)
+            network.add_edge(start, start + 1, capacity=0 if value in free else hint(value.nbytes))
             if value in cheap:
                 pending += [(operand, start) for operand in cheap[value].reads if operand in known]
             else:

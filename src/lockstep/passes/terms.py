@@ -11,6 +11,7 @@ import torch
 from lockstep.graph import layout, loops
 from lockstep.graph.ir import View
 from lockstep.graph.loops import POSITION, Apply, Const, Expr, Gather
+from lockstep.graph.sizes import Size
 
 _PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
@@ -169,6 +170,8 @@ def is_one(operand: object) -> bool:
 def constant(number: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> Term:
     if isinstance(number, complex):
         raise Decline
+    if type(number) is Size:
+        return Term(View(POSITION, (), (), number), shape).to(dtype)
     if dtype.is_floating_point:
         wide = computing_dtype(dtype)
         return Term(Const.of(number, wide), shape).to(dtype)

@@ -11,17 +11,22 @@ import torch
 
 from lockstep import torch_private
 from lockstep.errors import Rerun, Unsupported
-from lockstep.graph import schema
+from lockstep.graph import layout, schema
 from lockstep.graph.ir import Op, Value
+from lockstep.graph.signature import Binding
+from lockstep.graph.sizes import Undecided
 from lockstep.lower.history import Edge, Piece
 from lockstep.lower.interface import ANCHOR, Result
 from lockstep.lower.lowering import Lowered
 from lockstep.lower.pending import PendingBackward
 from lockstep.passes import partition
 from lockstep.program.repeat import RepeatableCall
+from lockstep.program.sized import Bindings, at
 from lockstep.trace.ir import Number, Program, TensorType, Trace
 
 Compiler = Callable[[Lowered], Program]
+
+_Order = tuple[int, ...]  # the dimensions of a gradient that aren't broadcast, outermost first
 
 _MOST_BACKWARDS = 8  # for one piece, by which gradients are defined and how they are laid out
 
@@ -58,7 +63,10 @@ class DifferentiableProgram:
             for piece, values in zip(pending.pieces, saved, strict=True)
         ]
         self._overwritten = [(graph.tensors.index(value), place[value]) for value in graph.updates]
-        self.forward = compiler(_returning(replace(lowered, graph=graph), extras, as_is))
+        # Lowering the backwards may have assumed more of the sizes.
+        self.signature = lowered.signature and replace(lowered.signature, guards=pending.assumptions())
+        self._bindings = self.signature and Bindings(self.signature)
+        self.forward = compiler(_returning(replace(lowered, graph=graph, signature=self.signature), extras, as_is))
         self.pinned = pending.pinned
         self.kernels, self.library_calls = self.forward.kernels, self.forward.library_calls
 
@@ -68,7 +76,8 @@ class DifferentiableProgram:
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
         random_state = torch.get_rng_state() if self._draws else None
-        outputs = self.forward(tensors, numbers)
+        binding = self._bindings(tensors) if self._bindings else None
+        outputs = at(self.forward, binding)(tensors, numbers)
         before = {position: outputs[copy] for position, copy in self._overwritten}
         call = RepeatableCall(self.trace, self.pending, tensors, before, numbers, random_state)
         pending, results = self.pending, outputs[: len(self.pending.outputs)]
@@ -77,17 +86,22 @@ class DifferentiableProgram:
         def carrier(edge: Edge) -> torch.Tensor:
             if edge not in carriers:
                 base, shape, strides, offset = pending.aliases[edge]
+                shape, strides, (offset,) = (_sized(each, binding) for each in (shape, strides, (offset,)))
                 carriers[edge] = carriers[base].as_strided(shape, strides, carriers[base].storage_offset() + offset)
             return carriers[edge]
 
         with torch.enable_grad():
             for node in self._nodes:
                 inputs = list(map(carrier, node.piece.inputs)) or [ANCHOR]
-                made = _CompiledBackward.apply((node, call, outputs), *inputs)
+                made = _CompiledBackward.apply((node, call, binding, outputs), *inputs)
                 carriers.update(zip(node.piece.outputs, made, strict=True))
             for edge, position in pending.results.items():
                 results[position] = carrier(edge)
         return results[: len(self.trace.outputs)]
+
+
+def _sized(sizes: tuple[int, ...], binding: Binding | None) -> tuple[int, ...]:
+    return sizes if binding is None else tuple(map(binding.size, sizes))
 
 
 def _returning(lowered: Lowered, extras: Sequence[Value], as_is: set[Value]) -> Lowered:
@@ -107,7 +121,8 @@ def _returning(lowered: Lowered, extras: Sequence[Value], as_is: set[Value]) -> 
         outputs.append(value.flat())
     positions = (*interface.outputs, *range(len(interface.results), len(results)))
     graph = replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
-    return Lowered(graph, replace(interface, results=tuple(results), outputs=positions))
+    interface = replace(interface, results=tuple(results), outputs=positions)
+    return Lowered(graph, interface, signature=lowered.signature)
 
 
 class _Piece:
@@ -118,61 +133,80 @@ class _Piece:
         self.piece = piece
         self.saved = saved
         self.places = places
-        self.programs: dict[tuple[tuple[int, ...] | None, ...], Program | None] = {}
+        self.programs: dict[tuple[_Order | None, ...], Program | None] = {}
         self._types = [owner.pending.tangent_type(edge) for edge in piece.outputs]
 
-    def results(self, outputs: list[Any]) -> tuple[torch.Tensor, ...]:
+    def results(self, outputs: list[Any], binding: Binding | None) -> tuple[torch.Tensor, ...]:
         """An edge that only leads to a later piece needs a tensor to carry it, but no memory."""
         positions = self.owner.pending.results
         return tuple(
             outputs[positions[edge]].detach()
             if edge in positions
-            else torch.empty_strided(kind.shape, (0,) * len(kind.shape), dtype=kind.dtype, device=kind.device)
+            else torch.empty((), dtype=kind.dtype, device=kind.device).expand(_sized(kind.shape, binding)).data
             for edge, kind in zip(self.piece.outputs, self._types, strict=True)
         )
 
     def run(
-        self, saved: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor | None], numbers: Sequence[Number]
+        self,
+        saved: Sequence[torch.Tensor],
+        tangents: Sequence[torch.Tensor | None],
+        numbers: Sequence[Number],
+        binding: Binding | None,
     ) -> list[Any] | None:
         """None if it takes eager to run this backward."""
         defined = [tangent for tangent in tangents if tangent is not None]
         if not all(map(torch_private.is_plain, (*defined, *saved))):
             return None
-        key = tuple(None if tangent is None else tangent.stride() for tangent in tangents)
+        defined = [each if _is_dense(each) else each.contiguous() for each in defined]
+        orders = map(_order, defined)
+        key = tuple(None if tangent is None else next(orders) for tangent in tangents)
         with self.owner.lock:
             if key not in self.programs and len(self.programs) < _MOST_BACKWARDS:
                 self.programs[key] = self._compile(key)
         program = self.programs.get(key)
         try:
-            return None if program is None else program([*defined, *saved], numbers)
+            return None if program is None else at(program, binding)([*defined, *saved], numbers)
         except Rerun:
             return None
 
-    def _compile(self, strides: Sequence[tuple[int, ...] | None]) -> Program | None:
+    def _compile(self, orders: Sequence[_Order | None]) -> Program | None:
         owner = self.owner
         tangents: list[TensorType | None] = [
-            None if each is None else replace(kind, strides=each)
-            for kind, each in zip(self._types, strides, strict=True)
+            None if each is None else replace(kind, strides=layout.dense_strides(kind.shape, each))
+            for kind, each in zip(self._types, orders, strict=True)
         ]
         try:
             graph, interface = owner.pending.lower(self.piece, tangents, self.saved)
             graph, _ = partition.recompute(owner.graph, graph, set(self.saved))
-            return owner.compiler(Lowered(graph, interface)) if owner.pending.pinned == owner.pinned else None
-        except Unsupported:
+            guarded = owner.signature.guards if owner.signature else ()
+            if (owner.pending.pinned, owner.pending.assumptions()) != (owner.pinned, guarded):
+                return None  # it assumes something that the forward's guards don't check
+            return owner.compiler(Lowered(graph, interface, signature=owner.signature))
+        except (Unsupported, Undecided):
             return None
+
+
+def _order(tensor: torch.Tensor) -> _Order:
+    return tuple(dim for dim in layout.memory_order(tensor.stride()) if tensor.stride(dim) and tensor.shape[dim] != 1)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it has no gaps. It may be broadcast."""
+    order = _order(tensor)
+    return all(tensor.stride(dim) == layout.dense_strides(tensor.shape, order)[dim] for dim in order)
 
 
 class _CompiledBackward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, state: tuple[_Piece, RepeatableCall, list[Any]], *inputs: torch.Tensor
+        ctx: Any, state: tuple[_Piece, RepeatableCall, Binding | None, list[Any]], *inputs: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        ctx.piece, ctx.call, outputs = state
+        ctx.piece, ctx.call, ctx.binding, outputs = state
         saved = [outputs[place].detach() for place in ctx.piece.places]
         ctx.strides = [tensor.stride() for tensor in saved]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
-        return ctx.piece.results(outputs)
+        return ctx.piece.results(outputs, ctx.binding)
 
     @staticmethod
     def backward(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -180,7 +214,9 @@ class _CompiledBackward(torch.autograd.Function):
         if saved and not torch_private.backward_keeps_graph():
             ctx.call = None
         as_saved = ctx.strides == [tensor.stride() for tensor in saved]  # saved-tensor hooks can change them
-        grads = piece.run(saved, tangents, call.numbers) if as_saved and not torch.is_grad_enabled() else None
+        grads = (
+            piece.run(saved, tangents, call.numbers, ctx.binding) if as_saved and not torch.is_grad_enabled() else None
+        )
         if grads is None:
             grads = call.backward(piece.piece, tangents)
         return None, *(grads or [None])

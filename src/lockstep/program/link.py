@@ -58,8 +58,8 @@ class Linked:
         status = (driver.FRAME, driver.STATUS * _WORD)
         arguments = [*_plain(node.length, node.bands), status, *_plain(len(self.failures) + 1)]
         self.failures += node.failures
-        arguments += [self.address(*buffer) for buffer in node.buffers]
-        units, grain = kernel.schedule.split(node.length, node.bands)
+        arguments += [*(self.address(*buffer) for buffer in node.buffers), *_plain(*node.sizes)]
+        units, grain = kernel.schedule.split(node)
         if node.live:
             arguments[0] = (self._word(node.live.length), 0)
             if not node.bands:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
+import threading
 from contextlib import suppress
 
 import torch
@@ -12,6 +14,7 @@ from lockstep.graph.ir import View
 
 _HUGE_PAGE = 1 << 21
 _WORTH_POOLING = 1 << 16
+_MOST_SLACK = 8
 _GENERATIONS = 2  # a result often lives until the next call has returned its successor
 
 
@@ -31,6 +34,7 @@ class Arena:
         self.address = self.bytes.data_ptr()
 
 
+_pool_lock = threading.Lock()
 _idle: list[Arena] = []
 
 
@@ -50,22 +54,24 @@ free_arenas = _idle.clear
 class ResultPool:
     """Makes one of a program's outputs, on the memory of an earlier one if nothing refers to that any more."""
 
-    def __init__(self, view: View) -> None:
-        self._view = view
-        self._kept: list[torch.Tensor] | None = [] if view.value.nbytes >= _WORTH_POOLING else None
+    def __init__(self) -> None:
+        self._kept: list[torch.Tensor] = []
 
-    def take(self) -> torch.Tensor:
-        view, kept = self._view, self._kept
-        if kept is None or torch.is_inference_mode_enabled():
-            return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=view.value.device)
-        for _ in range(len(kept)):
-            with suppress(IndexError):  # taking it out of the list keeps other threads from taking it too
-                tensor = kept.pop(0)
-                result = tensor.data if torch_private.storage_users(tensor) == 1 else None
-                kept.append(tensor)
-                if result is not None:
-                    return result
-        tensor = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=view.value.device)
-        result = tensor.data
-        kept[:] = [*kept, tensor][-_GENERATIONS:]
-        return result
+    def take(self, view: View) -> torch.Tensor:
+        value = view.value
+        if value.nbytes < _WORTH_POOLING or torch.is_inference_mode_enabled():
+            return torch.empty_strided(view.shape, view.strides, dtype=value.dtype, device=value.device)
+        with _pool_lock:
+            free = next((each for each in self._kept if torch_private.storage_users(each) == 1), None)
+            # Where sizes vary, a result may have more memory than it needs, but only so much more.
+            if free is None or not value.size <= len(free) <= _MOST_SLACK * value.size:
+                others = [each for each in self._kept if each is not free]
+                free = torch.empty(value.size, dtype=value.dtype, device=value.device)
+                self._kept = [*others, free][-_GENERATIONS:]
+            return free.as_strided(view.shape, view.strides).data
+
+
+def return_freed_pages() -> None:
+    """The C library keeps what the recorded steps and the compiler freed, and compiled steps will not reuse it."""
+    with suppress(AttributeError, OSError, TypeError):  # only glibc has this
+        ctypes.CDLL(None).malloc_trim(0)

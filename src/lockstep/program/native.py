@@ -34,8 +34,8 @@ class _LibraryCalls(NamedTuple):
 
 
 class NativeProgram:
-    def __init__(self, lowered: Lowered, graph: Graph) -> None:
-        """`graph` is `lowered.graph` after fusion."""
+    def __init__(self, lowered: Lowered, graph: Graph, pools: Sequence[memory.ResultPool] = ()) -> None:
+        """`graph` is `lowered.graph` after fusion. Programs that differ only in their sizes share `pools`."""
         self.lowered = lowered
         self.graph = graph
         self.pinned = lowered.pinned
@@ -48,7 +48,7 @@ class NativeProgram:
             _typed(self.constants, self.plan.places[value].where, value).copy_(tensor)
         self._binder = Binder([value.nbytes for value in graph.tensors], [v in graph.updates for v in graph.tensors])
         self._numbers = struct.Struct("".join("d" if value.dtype.is_floating_point else "q" for value in graph.numbers))
-        self._pools = [memory.ResultPool(view) for view in graph.outputs]
+        self._pools = list(zip(pools or [memory.ResultPool() for _ in graph.outputs], graph.outputs, strict=True))
         self._stages = self._split(graph.nodes, self._releases())
         self._calls_library = any(isinstance(stage, _LibraryCalls) for stage in self._stages)
         self._idle: list[_Call] = []
@@ -110,7 +110,7 @@ class NativeProgram:
             call = self._idle.pop()
         except IndexError:
             call = _Call(self)
-        bases = [*tensors, *[pool.take() for pool in self._pools]]
+        bases = [*tensors, *[pool.take(view) for pool, view in self._pools]]
         if not self._binder.bind(bases, call.tensor_words):
             raise Rerun(OVERLAP)
         if numbers:

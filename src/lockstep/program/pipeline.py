@@ -10,15 +10,19 @@ from typing import Any, TypeVar
 from lockstep.errors import Unsupported
 from lockstep.fuse.fusion import fuse
 from lockstep.graph.ir import CPU, Graph
+from lockstep.graph.sizes import Undecided
 from lockstep.kernels.cpu import routines
-from lockstep.lower.lowering import Lowered, lower
+from lockstep.lower.lowering import Lowered, lower, lower_symbolically
 from lockstep.passes.decompose import decompose
 from lockstep.passes.inline import inline
 from lockstep.passes.live_rows import skip_ignored_rows
 from lockstep.passes.prune import prune
 from lockstep.passes.scatters import scatter_in_place
+from lockstep.program.aten import AtenProgram
 from lockstep.program.differentiable import Compiler, DifferentiableProgram
+from lockstep.program.memory import ResultPool, return_freed_pages
 from lockstep.program.native import NativeProgram
+from lockstep.program.sized import SizedProgram
 from lockstep.trace.ir import Program, Trace
 
 T = TypeVar("T")
@@ -29,17 +33,36 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (prune, scatter_in_place, prune, 
 
 
 def compile_trace(trace: Trace, compiler: Compiler) -> Program:
-    lowered = _timed(lower, trace)
+    """A trace whose sizes can't be kept symbolic is compiled for the recorded ones."""
+    try:
+        if trace.varying:
+            try:
+                return _compile(trace, _timed(lower_symbolically, trace), compiler)
+            except (Unsupported, Undecided) as error:
+                _log.info("compiling for fixed sizes: %s", error)
+        return _compile(trace, _timed(lower, trace), compiler)
+    finally:
+        return_freed_pages()
+
+
+def _compile(trace: Trace, lowered: Lowered, compiler: Compiler) -> Program:
     return compiler(lowered) if lowered.pending is None else DifferentiableProgram(trace, lowered, compiler)
 
 
-def compile_for_cpu(lowered: Lowered) -> NativeProgram:
+def compile_for_aten(lowered: Lowered) -> Program:
+    return AtenProgram(lowered) if lowered.signature is None else SizedProgram(lowered, lowered.graph, AtenProgram)
+
+
+def compile_for_cpu(lowered: Lowered) -> Program:
     _require_cpu(lowered.graph)
     graph = _timed(skip_ignored_rows, lowered.graph)
     graph = _timed(decompose, graph, () if routines.bernoulli() else ("bernoulli_", "bernoulli"))
     for each in PASSES:
         graph = _timed(each, graph)
-    return _timed(NativeProgram, lowered, graph)
+    if lowered.signature is None:
+        return _timed(NativeProgram, lowered, graph)
+    pools = [ResultPool() for _ in graph.outputs]
+    return _timed(SizedProgram, lowered, graph, lambda sized: NativeProgram(sized, sized.graph, pools))
 
 
 def _timed(stage: Callable[..., T], *args: Any) -> T:

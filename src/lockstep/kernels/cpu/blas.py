@@ -6,6 +6,7 @@ from math import prod
 
 import torch
 
+from lockstep.errors import Misfit
 from lockstep.graph import layout
 from lockstep.graph.loops import Matmul
 from lockstep.kernels.cpu.elements import IN_MEMORY
@@ -28,7 +29,9 @@ def routine_name(dtype: torch.dtype) -> str:
 def describe(node: Matmul) -> tuple[list[int], int, int]:
     """The arguments that follow the three addresses, the units of work, and the fewest worth giving a thread."""
     views = (node.left, node.right, node.out)
-    layouts = [layout.blas_layout(view) or (False, 0) for view in views]
+    layouts = [found for view in views if (found := layout.blas_layout(view))]
+    if len(layouts) < len(views) or max(*node.left.shape, *node.right.shape) >= 1 << 31:
+        raise Misfit("a matrix is too large for BLAS")  # its sizes vary, and were smaller when it was compiled
     *batch, rows, columns = node.out.shape
     depth = node.left.shape[-1]
     words = [

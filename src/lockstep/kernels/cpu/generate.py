@@ -1,7 +1,7 @@
 """Writes a kernel as an LLVM function `(first unit, end unit, arguments)`, the form that PyTorch's thread pool calls.
 
 The arguments are 64-bit words: the first axis's length, the number of bands, the address of the status word, the
-number to write there for the kernel's first check, and then each buffer's address.
+number to write there for the kernel's first check, each buffer's address, and each size.
 """
 
 from __future__ import annotations
@@ -12,9 +12,11 @@ from math import prod
 
 import torch
 
-from lockstep.fuse.ir import Instruction, Kernel
+from lockstep.fuse.ir import Instruction, Kernel, size_number
+from lockstep.graph import sizes
 from lockstep.graph.layout import dense_strides
 from lockstep.graph.loops import Const
+from lockstep.graph.sizes import Size, hint
 from lockstep.kernels.cpu import elements
 from lockstep.kernels.cpu.elements import IN_MEMORY, IN_REGISTERS
 from lockstep.kernels.cpu.schedule import BLOCK, Schedule, Varies
@@ -39,6 +41,7 @@ class _Writer:
         self.main_lanes = schedule.lanes(vector_bits)
         self.arguments = self.f.parameters[2]
         self.buffers = [self.arguments.load(PTR, 4 + number) for number in range(self.kernel.buffers)]
+        self.sizes = [self.arguments.load(I64, 4 + self.kernel.buffers + number) for number in range(self.kernel.sizes)]
         self.scratch = {
             number: self.f.stack(IN_MEMORY[self._scratch_dtype(number)], self.kernel.width) for number in schedule.kept
         }
@@ -54,8 +57,15 @@ class _Writer:
         dtype = self.body[number].dtype
         return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
+    def _size(self, size: int) -> Reg:
+        if type(size) is not Size:
+            return self.f.constant(size)
+        return sizes.evaluate(size.terms, lambda each: self.sizes[size_number(each)])
+
     def write(self) -> None:
-        f, kernel, blocks = self.f, self.kernel, self.schedule.blocks
+        f, kernel = self.f, self.kernel
+        width = self._size(kernel.width)
+        blocks = (width + (BLOCK - 1)) / BLOCK if self.schedule.in_blocks else f.constant(1)
         first, end, _ = f.parameters
         length = self.arguments.load(I64, 0)
         self._run_scalars(Varies.NEVER, 0)
@@ -64,11 +74,13 @@ class _Writer:
             return
         with f.loop(first, end) as unit:
             band, start = unit / blocks, unit % blocks * BLOCK
-            columns = (start, (start + BLOCK).intrinsic("smin", kernel.width)) if blocks > 1 else None
-            with self._rows_of(band, length * prod(kernel.outer), columns) as row:
-                places = dense_strides((1, *kernel.outer))
+            columns = (start, (start + BLOCK).intrinsic("smin", width)) if self.schedule.in_blocks else None
+            with self._rows_of(band, length * self._size(prod(kernel.outer)), columns) as row:
+                places = list(map(self._size, dense_strides((1, *kernel.outer))))
                 self.row_indices = [row / places[0]]
-                self.row_indices += [row / place % size for place, size in zip(places[1:], kernel.outer, strict=True)]
+                self.row_indices += [
+                    row / place % self._size(size) for place, size in zip(places[1:], kernel.outer, strict=True)
+                ]
                 self._row(columns)
 
     @contextmanager
@@ -77,7 +89,7 @@ class _Writer:
         if not sums:
             yield band
             return
-        self.band_start = band * self.kernel.width
+        self.band_start = band * self._size(self.kernel.width)
 
         def clear() -> None:
             for each in sums:
@@ -137,8 +149,8 @@ class _Writer:
             step()
 
         with ExitStack() as nest:
-            leading = [nest.enter_context(f.loop(0, size)) for size in self.kernel.inner[:-1]]
-            if columns is None:
+            leading = [nest.enter_context(f.loop(0, self._size(size))) for size in self.kernel.inner[:-1]]
+            if columns is None and type(self.kernel.inner[-1]) is not Size:
                 rest = self.kernel.inner[-1] % lanes
                 whole = self.kernel.inner[-1] - rest
                 with f.loop(0, whole, lanes) as index:
@@ -146,7 +158,7 @@ class _Writer:
                 if rest:
                     at(f.constant(whole), rest)
             else:
-                start, stop = columns
+                start, stop = columns or (f.constant(0), self._size(self.kernel.inner[-1]))
                 boundary = stop - ((stop - start) & (lanes - 1))
                 with f.loop(start, boundary, lanes) as index:
                     at(index, lanes)
@@ -154,7 +166,7 @@ class _Writer:
                     at(index, 1)
 
     def _dot(self, indices: Sequence[Reg], strides: Sequence[int]) -> Reg:
-        terms = [index * stride for index, stride in zip(indices, strides, strict=True) if stride]
+        terms = [index * self._size(stride) for index, stride in zip(indices, strides, strict=True) if stride]
         return sum(terms[1:], terms[0]) if terms else self.f.constant(0)
 
     def _column(self) -> Reg:
@@ -168,7 +180,7 @@ class _Writer:
         return start + self._dot(self.inner_indices, strides[len(self.row_indices) :])
 
     def _lane_offsets(self, strides: tuple[int, ...]) -> Reg:
-        return self.f.constant_vector([lane * strides[-1] for lane in range(self.lanes)], I64)
+        return self.f.constant_vector(range(self.lanes), I64) * self._size(strides[-1])
 
     def _stored(self, number: int, dtype: torch.dtype) -> Reg:
         return elements.to_memory(self._value(number).splat(self.lanes), dtype)
@@ -193,6 +205,8 @@ class _Writer:
             case "position":
                 start = self._offset(strides) + int(detail)
                 return start + self._lane_offsets(strides) if self.lanes > 1 and strides[-1] else start
+            case "size":
+                return self.sizes[buffer]
             case "load":
                 return self._gather(instruction, *args)
             case "cast":
@@ -216,7 +230,7 @@ class _Writer:
         offset = self._offset(load.strides) if shift is None else self._offset(load.strides) + shift
         if offset.type.lanes == 1 and (stride in (0, 1) or self.lanes == 1):
             return elements.from_memory(buffer.load(kind.times(self.lanes if stride else 1), offset), load.dtype)
-        offsets = [offset.lane(lane) + lane * stride for lane in range(self.lanes)]
+        offsets = [offset.lane(lane) + self._size(lane * stride) for lane in range(self.lanes)]
         return elements.from_memory(self.f.vector([buffer.load(kind, each) for each in offsets]), load.dtype)
 
     def _scatter(self, scatter: Instruction, value: Reg, shift: Reg | None = None) -> None:
@@ -226,7 +240,7 @@ class _Writer:
             self._update(scatter, value.splat(self.lanes), offset)
             return
         for lane in range(self.lanes):
-            self._update(scatter, value.lane(lane), offset.lane(lane) + lane * stride)
+            self._update(scatter, value.lane(lane), offset.lane(lane) + self._size(lane * stride))
 
     def _update(self, write: Instruction, value: Reg, offset: Reg) -> None:
         buffer, dtype = self.buffers[write.buffer], write.dtype
@@ -241,7 +255,7 @@ class _Total:
 
     def __init__(self, writer: _Writer, reduction: Instruction) -> None:
         self.combine, self.dtype = reduction.detail, reduction.dtype
-        long_sum = self.combine == "add" and writer.kernel.width > _LONGEST_FLOAT32_SUM
+        long_sum = self.combine == "add" and hint(writer.kernel.width) > _LONGEST_FLOAT32_SUM
         self.held = torch.float64 if long_sum and self.dtype is torch.float32 else self.dtype
         self.lanes = writer.main_lanes
         self.empty = elements.identity(self.combine, self.held)

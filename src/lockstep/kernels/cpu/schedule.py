@@ -6,8 +6,10 @@ from enum import IntEnum
 from functools import cached_property
 from math import prod
 
-from lockstep.fuse.ir import Kernel
+from lockstep.fuse.ir import Kernel, Launch, size_number
+from lockstep.graph import sizes
 from lockstep.graph.loops import MATH_OPS
+from lockstep.graph.sizes import Size, hint
 
 BLOCK = 4096
 """Elements of a long row in one unit of work."""
@@ -44,8 +46,8 @@ class Schedule:
             self.varies.append(varies)
             self.after.append(after)
         self.cost = sum(map(self._own_cost, range(len(kernel.body))))
-        divisible = len(kernel.inner) == 1 and not kernel.has("reduce", "store_row") and kernel.width >= 2 * BLOCK
-        self.blocks = -(-kernel.width // BLOCK) if divisible else 1
+        divisible = len(kernel.inner) == 1 and not kernel.has("reduce", "store_row") and hint(kernel.width) >= 2 * BLOCK
+        self.in_blocks = divisible
 
     @cached_property
     def passes(self) -> list[list[int]]:
@@ -63,6 +65,8 @@ class Schedule:
     def kept(self) -> dict[int, int]:
         """The values that go to a scratch row, and the pass that puts each there."""
         body, first_pass, kept = self.kernel.body, dict[int, int](), dict[int, int]()
+        if type(self.kernel.width) is Size:
+            return {}
         room = _SCRATCH_BYTES
         for number, goals in enumerate(self.passes):
             pending, seen = [arg for goal in goals for arg in body[goal].args], set()
@@ -86,7 +90,7 @@ class Schedule:
         instruction = self.kernel.body[number]
         if self.varies[number] is not Varies.BY_ELEMENT and instruction.op != "reduce":
             return 0
-        scattered = instruction.op == "load" and instruction.strides[-1] > 1
+        scattered = instruction.op == "load" and instruction.strides[-1] not in (0, 1)
         return _MATH_COST if instruction.op in MATH_OPS or scattered else 1
 
     def _cost_again(self, number: int, kept: dict[int, int]) -> int:
@@ -100,17 +104,23 @@ class Schedule:
     def lanes(self, vector_bits: int) -> int:
         """Lanes in the main loops. Several registers' worth hide the latency of a reduction's chain."""
         lanes = vector_bits // 32
+        if self.kernel.inner and type(self.kernel.inner[-1]) is Size:
+            return lanes  # what is left of each row is done an element at a time
         per_pass = self.cost / max(len(self.passes), 1)
         lanes *= (4 if per_pass < 8 else 2 if per_pass < 30 else 1) if self.kernel.has("reduce") else 1
         while self.kernel.inner and lanes > self.kernel.inner[-1]:
             lanes //= 2
         return lanes
 
-    def split(self, length: int, bands: int) -> tuple[int, int]:
+    def split(self, launch: Launch) -> tuple[int, int]:
         """A launch's units of work, and the fewest worth giving a thread."""
         kernel = self.kernel
-        elements = length * prod(kernel.outer) * kernel.width
-        units = (bands or length * prod(kernel.outer)) * self.blocks if kernel.inner else -(-length // BLOCK)
+        rows, width = (
+            sizes.evaluate(size.terms, lambda each: launch.sizes[size_number(each)]) if type(size) is Size else size
+            for size in (launch.length * prod(kernel.outer), kernel.width)
+        )
+        elements, blocks = rows * width, -(-width // BLOCK) if self.in_blocks else 1
+        units = (launch.bands or rows) * blocks if kernel.inner else -(-rows // BLOCK)
         if kernel.serial:
             return units, units
         return units, max(1, _WORK_PER_THREAD * units // (elements * max(self.cost, 1)))

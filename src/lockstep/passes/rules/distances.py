@@ -18,7 +18,7 @@ def _error(out: Emitter, x: Term, target: Term) -> Term:
 
 
 def _through_reduction(slope: Term, grad: Term, x: Term, reduction: int) -> Term:
-    return slope * (1 / x.numel if reduction == MEAN else 1) * grad.to(slope.dtype)
+    return slope * (grad.to(slope.dtype) / (x.numel if reduction == MEAN else 1))
 
 
 @rule("mse_loss")

@@ -163,7 +163,7 @@ def _as_strided_scatter(
 def _slice_scatter(
     out: Emitter, x: Term, source: Term, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Term:
-    first = slice(start, end, step).indices(x.shape[dim])[0]
+    first = max(start + x.shape[dim], 0) if start and start < 0 else start or 0
     return out.filled(out.scatter(narrow(out.fresh(x), dim, first, source.shape[dim], step), source))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from lockstep.graph.ir import View
+from lockstep.graph.sizes import hint
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.registry import rule
 from lockstep.passes.terms import Decline, Term, computing_dtype, constant, gather, position, where
@@ -24,7 +25,7 @@ class _Labels:
     def __init__(self, out: Emitter, x: Term, target: Term, weight: Term | None, ignore_index: int) -> None:
         self.class_dim = min(1, x.ndim - 1)
         classes = x.shape[self.class_dim]
-        if classes >= 1 << 31 or target.ndim != x.ndim - 1:
+        if hint(classes) >= 1 << 31 or target.ndim != x.ndim - 1:
             raise Decline
         self.samples = [dim for dim in range(x.ndim) if dim != self.class_dim]
         target = target.to(torch.int64).place(self.samples, x.ndim)

@@ -7,6 +7,7 @@ import torch
 from lockstep.graph import layout
 from lockstep.graph.ir import View
 from lockstep.graph.loops import Matmul
+from lockstep.graph.sizes import hint
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.registry import rule
 from lockstep.passes.terms import Decline, Term
@@ -18,7 +19,7 @@ def _operand(out: Emitter, matrix: Term) -> View:
 
 @rule("mm.default", "mm.out", "bmm.default", "bmm.out")
 def _product(out: Emitter, left: Term, right: Term) -> Term:
-    if out.dtype not in (torch.float32, torch.float64) or max(*left.shape, *right.shape) >= 1 << 31:
+    if out.dtype not in (torch.float32, torch.float64) or max(map(hint, (*left.shape, *right.shape))) >= 1 << 31:
         raise Decline
     result = layout.new_dense(out.dtype, (*left.shape[:-1], right.shape[-1]))
     out.nodes.append(Matmul(_operand(out, left), _operand(out, right), result, out.where))

@@ -1,0 +1,127 @@
+"""What a graph with varying sizes needs of its inputs, and how their sizes give its variables' values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from lockstep.errors import Misfit
+from lockstep.graph import sizes
+from lockstep.graph.ir import Value
+from lockstep.graph.sizes import Size
+
+Geometry = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
+"""The shape and strides of each varying input in one call."""
+
+
+class Pattern(NamedTuple):
+    """`symbols` names the sizes that are read from this input, by dimension."""
+
+    position: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    symbols: tuple[tuple[int, str], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """`guards` are Python conditions on the symbols, under which lowering took the path that it took."""
+
+    patterns: tuple[Pattern, ...]
+    guards: tuple[str, ...]
+    example: Geometry
+
+    def geometry(self, tensors: Sequence[torch.Tensor]) -> Geometry:
+        return tuple([(tensors[each.position].shape, tensors[each.position].stride()) for each in self.patterns])
+
+    def bind(self, geometry: Geometry) -> Binding:
+        given = list(zip(self.patterns, geometry, strict=True))
+        binding = Binding({name: shape[dim] for pattern, (shape, _) in given for dim, name in pattern.symbols})
+        for guard in self.guards:
+            if not binding.evaluate(guard):
+                raise Misfit(f"the sizes {[tuple(shape) for shape, _ in geometry]} don't satisfy {guard}")
+        for pattern, (shape, strides) in given:
+            wanted_shape, wanted_strides = (tuple(map(binding.size, each)) for each in (pattern.shape, pattern.strides))
+            stepping = zip(shape, strides, wanted_strides, strict=True)
+            if shape != wanted_shape or any(size > 1 and stride != wanted for size, stride, wanted in stepping):
+                raise Misfit(f"an input is {tuple(shape)} by {strides}, not {pattern.shape} by {pattern.strides}")
+        return binding
+
+
+class Binding:
+    """The value of each size in one call."""
+
+    def __init__(self, symbols: dict[str, int]) -> None:
+        self.key = tuple(symbols.values())
+        self._scope = {"math": math, "torch": torch, **symbols}
+        self._known: dict[Size, int] = {}
+
+    def evaluate(self, source: str) -> Any:
+        return eval(_compiled(source), self._scope)
+
+    def size(self, size: int) -> int:
+        if type(size) is not Size:
+            return size
+        if size not in self._known:
+            self._known[size] = sizes.evaluate(size.terms, lambda variable: int(self.evaluate(variable.source)))
+        return self._known[size]
+
+
+@lru_cache(maxsize=4096)
+def _compiled(source: str) -> Any:
+    return compile(source, "<size>", "eval")
+
+
+_Maker = Callable[[Binding, dict[Value, Value]], Any]
+
+
+class Template:
+    """Copies a structure of graph parts with each size replaced by its value. Parts with no such size are shared.
+
+    `opaque` lists the types that are never looked into.
+    """
+
+    def __init__(self, part: Any, opaque: tuple[type, ...] = ()) -> None:
+        self._opaque = opaque
+        self._make = self._maker(part) or (lambda binding, values: part)
+
+    def at(self, binding: Binding) -> Any:
+        return self._make(binding, {})
+
+    def _maker(self, part: Any) -> _Maker | None:
+        kind = type(part)
+        if kind is Size:
+            return lambda binding, values: binding.size(part)
+        if kind is Value:
+            if type(part.size) is not Size:
+                return None
+            return lambda binding, values: (
+                values.get(part) or values.setdefault(part, Value(part.dtype, binding.size(part.size), part.device))
+            )
+        if kind in self._opaque:
+            return None
+        if kind is dict:
+            return self._rebuilder(list(part.items()), dict)
+        if kind is tuple or kind is list:
+            return self._rebuilder(part, kind)
+        if isinstance(part, tuple) and hasattr(part, "_fields"):
+            return self._rebuilder(part, kind._make)
+        if is_dataclass(part):
+            return self._rebuilder([getattr(part, field.name) for field in fields(part)], lambda items: kind(*items))
+        return None
+
+    def _rebuilder(self, items: Sequence[Any], build: Callable[[list[Any]], Any]) -> _Maker | None:
+        makers = [(place, maker) for place, item in enumerate(items) if (maker := self._maker(item))]
+
+        def make(binding: Binding, values: dict[Value, Value]) -> Any:
+            made = list(items)
+            for place, maker in makers:
+                made[place] = maker(binding, values)
+            return build(made)
+
+        return make if makers else None

@@ -1,0 +1,87 @@
+"""Programs for sizes that vary. The code is compiled once, and each shape gets its own memory plan and table."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from lockstep.errors import Location
+from lockstep.fuse.ir import Kernel
+from lockstep.fuse.text import fused_text
+from lockstep.graph.ir import Graph
+from lockstep.graph.signature import Binding, Signature, Template
+from lockstep.lower.lowering import Lowered
+from lockstep.trace.ir import Number, Program
+
+T = TypeVar("T")
+
+MOST_SHAPES = 256
+
+
+class Recent(Generic[T]):
+    """Keeps what was made for the shapes that were used last."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[Hashable, T] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[Any], T], argument: Any) -> T:
+        with self._lock:
+            if key in self._kept:
+                self._kept.move_to_end(key)
+            else:
+                self._kept[key] = make(argument)
+                if len(self._kept) > MOST_SHAPES:
+                    self._kept.popitem(last=False)
+            return self._kept[key]
+
+
+class Bindings:
+    """Finds a call's binding, or raises `Misfit`."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self._recent: Recent[Binding] = Recent()
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Binding:
+        geometry = self._signature.geometry(tensors)
+        return self._recent.get(geometry, self._signature.bind, geometry)
+
+
+def at(program: Program, binding: Binding | None) -> Program:
+    return program.at(binding) if isinstance(program, SizedProgram) and binding is not None else program
+
+
+class SizedProgram:
+    """`build` makes a program from `lowered` and `graph` once their sizes are plain numbers."""
+
+    def __init__(self, lowered: Lowered, graph: Graph, build: Callable[[Lowered], Program]) -> None:
+        assert lowered.signature is not None
+        self.graph = graph
+        self.pinned = lowered.pinned
+        self._signature = lowered.signature
+        self._bind = Bindings(lowered.signature)
+        self._template = Template(Lowered(graph, lowered.interface), opaque=(Kernel, Location))
+        self._build = build
+        self._instances: Recent[Program] = Recent()
+        self._example = self.at(lowered.signature.bind(lowered.signature.example))  # it keeps the kernels loaded
+        self.kernels, self.library_calls = self._example.kernels, self._example.library_calls
+
+    def at(self, binding: Binding) -> Program:
+        return self._instances.get(binding.key, self._instantiate, binding)
+
+    def _instantiate(self, binding: Binding) -> Program:
+        return self._build(self._template.at(binding))
+
+    def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
+        return self.at(self._bind(tensors))(tensors, numbers)
+
+    def describe(self) -> str:
+        inputs = [f"t{each.position}: {each.shape} by {each.strides}" for each in self._signature.patterns]
+        return "\n".join(
+            [*inputs, f"where {', '.join(self._signature.guards) or 'nothing varies'}", fused_text(self.graph)]
+        )
