@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 
 import torch
 from torch.utils import _pytree
@@ -119,21 +120,50 @@ def require_same_values(name, actual, expected, exact):
         )
 
 
-def compare(function, *args, undefined=False, exactly=False, backend="fuse"):
+def compare(function, *args, undefined=False, exactly=False, backend="fuse", dynamic=None):
     """Assert that the first call, which records, leaves the next one equal to eager, and return that call's stats.
 
-    `undefined` is for results whose elements may hold anything, and `exactly` allows no rounding.
+    `undefined` is for results whose elements may hold anything, and `exactly` allows no rounding. With `dynamic=True`
+    the same compiled function is then checked on arguments of other sizes, wherever eager accepts those.
     """
     try:
         expected = observe(function, copied(args))
     except Exception as error:
         raise EagerRaises(repr(error)) from error
-    compiled = lockstep.compile(function, backend=backend)
+    compiled = lockstep.compile(function, backend=backend, dynamic=dynamic)
     same_objects = any(isinstance(leaf, torch.nn.Module) for leaf in _pytree.tree_leaves(args))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", lockstep.EagerWarning)
         observe(compiled, given := copied(args))
         actual = observe(compiled, restored(given, args) if same_objects else copied(args))
+        require_same(function, args, actual, expected, undefined, exactly)
+        stats = lockstep.stats(compiled)
+        for other in resized(args) if dynamic else ():
+            try:
+                expected = observe(function, copied(other))
+            except Exception:
+                continue
+            require_same(function, other, observe(compiled, copied(other)), expected, undefined, exactly)
+    return stats
+
+
+def resized(args):
+    """The arguments with each of their two smallest sizes, 0 and 1 apart, made longer wherever it occurs."""
+    tensors = [leaf for leaf in _pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+
+    def longer(tensor, size):
+        result, repeats = tensor.detach(), torch.arange(2 * size + 17) % size
+        for dim in (dim for dim in range(tensor.ndim) if tensor.shape[dim] == size):
+            result = result.index_select(dim, repeats)
+        return result.requires_grad_(tensor.requires_grad)
+
+    sizes = sorted({size for tensor in tensors for size in tensor.shape if 1 < size <= 64})
+    for size in sizes[:2] if all(map(is_plain, tensors)) else ():
+        if all(tensor.shape.count(size) <= 3 for tensor in tensors):
+            yield _pytree.tree_map_only(torch.Tensor, partial(longer, size=size), args)
+
+
+def require_same(function, args, actual, expected, undefined, exactly):
     wide = {}
 
     def exact(name):
@@ -157,7 +187,6 @@ def compare(function, *args, undefined=False, exactly=False, backend="fuse"):
         elif not undefined or name == "random state":
             require_same_values(name, got, wanted, lambda name=name: exact(name))
     assert sharing(actual) == sharing(expected), f"memory is shared as {sharing(actual)}, not {sharing(expected)}"
-    return lockstep.stats(compiled)
 
 
 def restored(used, original):

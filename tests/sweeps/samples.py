@@ -47,12 +47,12 @@ def _gradients(function, args, kwargs):
     return gradients
 
 
-def _check_sample(function, args, kwargs, undefined):
+def _check_sample(function, args, kwargs, **options):
     gradients = _gradients(function, args, kwargs)
     if not gradients:
         args, kwargs = _pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
     try:
-        stats = compare(lambda *given: _step(*given), function, args, kwargs, gradients, undefined=undefined)
+        stats = compare(lambda *given: _step(*given), function, args, kwargs, gradients, **options)
     except EagerRaises:
         return {"outcome": "invalid"}
     if stats.breaks or not stats.compiled:
@@ -60,7 +60,7 @@ def _check_sample(function, args, kwargs, undefined):
     return {"outcome": "library" if stats.library_calls else "fused"}
 
 
-def _check(calls, limit, seed, undefined=False):
+def _check(calls, limit, seed, **options):
     """One case: a seeded choice of the calls that `calls()` makes, each as a function, arguments and keywords."""
     torch.manual_seed(0)
     random.seed(0)
@@ -70,7 +70,7 @@ def _check(calls, limit, seed, undefined=False):
         chosen = numbered if limit is None else random.Random(seed).sample(numbered, min(limit, len(numbered)))
         counts, details = Counter(), {}
         for number, call in chosen:
-            result = runner.verdict(partial(_check_sample, *call, undefined))
+            result = runner.verdict(partial(_check_sample, *call, **options))
             counts[result["outcome"]] += 1
             if "detail" in result:
                 details.setdefault(result["outcome"], f"sample {number}: {result['detail']}")
@@ -125,7 +125,7 @@ def _module_calls(info, dtype, training):
             yield module, call.args, call.kwargs
 
 
-def cases(dtypes=DTYPES, limit=None, seed=0):
+def cases(dtypes=DTYPES, limit=None, seed=0, dynamic=None):
     """By name, as `database/entry/dtype`. `limit` is the most samples that a case takes.
 
     Beside `op` and `module`, the databases are those samples again: `in-place`, `strided` and under `autocast`.
@@ -152,7 +152,8 @@ def cases(dtypes=DTYPES, limit=None, seed=0):
                     if dtype is torch.float32:
                         found[f"autocast/{info.name}.{mode}/{name}"] = partial(_autocast_calls, calls), False
     return {
-        name: partial(_check, calls, limit, f"{seed}{name}", undefined) for name, (calls, undefined) in found.items()
+        name: partial(_check, calls, limit, f"{seed}{name}", undefined=undefined, dynamic=dynamic)
+        for name, (calls, undefined) in found.items()
     }
 
 
@@ -174,9 +175,10 @@ def main():
     parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES)
     parser.add_argument("--limit", type=int, help="take at most this many samples of each entry and dtype")
     parser.add_argument("--seed", type=int, default=0, help="decides which samples those are")
+    parser.add_argument("--dynamic", action="store_const", const=True, help="use symbolic sizes, and try other sizes")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    records = runner.sweep(cases(options.dtypes, options.limit, options.seed), options)
+    records = runner.sweep(cases(options.dtypes, options.limit, options.seed, options.dynamic), options)
     report(records)
     runner.finish([f"{name}: {each['detail']}" for name, each in records.items() if each["outcome"] in runner.FAILURES])
 
