@@ -3,8 +3,11 @@
 import os
 
 import pytest
+import torch
 from fuse.random_programs import Program
 from operators.against_eager import agree, with_backward
+
+import lockstep
 
 SEEDS = range(int(os.environ.get("LOCKSTEP_TEST_PROGRAMS", "120")))
 
@@ -32,3 +35,25 @@ def test_smooth_program_with_backward(seed):
 def test_exact_program_on_aten(seed):
     program = Program(seed, exact=True)
     check(program, program.function(), "aten")
+
+
+@pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
+@pytest.mark.parametrize("seed", SEEDS[:60])
+def test_program_with_varying_sizes(seed):
+    """Each size that an argument has is swapped for another, unless the program's own constants then don't fit."""
+    program = Program(seed + 5000, exact=True)
+    print(program.source)
+    function = program.function()
+    compiled = lockstep.compile(function, dynamic=True)
+    for grow in (0, 0, 3, 10, 0):
+        shapes = [[size if size == 1 else size + grow for size in each.shape] for each in program.arguments.values()]
+        arguments = [
+            torch.randint(0, 4, shape).to(each.dtype)
+            for shape, each in zip(shapes, program.arguments.values(), strict=True)
+        ]
+        try:
+            expected = function(*(mutated := [each.clone() for each in arguments]))
+        except (RuntimeError, IndexError):
+            continue
+        torch.testing.assert_close((compiled(*arguments), arguments), (expected, mutated))
+    assert lockstep.stats(compiled).compiled

@@ -8,7 +8,7 @@ that don't touch are separate pieces too, so that running backward through one d
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from torch.autograd.graph import GradientEdge
 
 from lockstep import torch_private
 from lockstep.errors import Unsupported
-from lockstep.trace.ir import Call, Node, TensorVar, Trace
+from lockstep.trace.ir import Call, Node, TensorVar, Trace, variables_in
 from lockstep.trace.replay import Replay
 
 Edge = tuple[Any, int]
@@ -53,19 +53,13 @@ class LoggingReplay(Replay):
         self.next_sequence_numbers.append(torch_private.next_sequence_number())
 
     def _name_edges(self, template: Any) -> None:
-        for var in _tensor_variables(template):
+        for var in variables_in(template):
+            if not isinstance(var, TensorVar):
+                continue
             tensor = self.values[var]
             for of_base, each in enumerate((tensor, torch_private.base_of(tensor))):
                 if each is not None and each.grad_fn is not None:
                     self.edges[len(self.next_sequence_numbers), var, bool(of_base)] = each.grad_fn, each.output_nr
-
-
-def _tensor_variables(template: Any) -> Iterator[TensorVar]:
-    for part in template:
-        if isinstance(part, TensorVar):
-            yield part
-        elif isinstance(part, tuple | list):
-            yield from _tensor_variables(part)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

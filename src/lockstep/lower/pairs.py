@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from lockstep.errors import Unsupported
-from lockstep.graph import schema
+from lockstep.graph import layout, schema
+from lockstep.lower.stand_ins import StandIns
 from lockstep.torch_private import Operator
-from lockstep.trace.ir import TensorType
 
 Pair = tuple[Any, Any]
 
@@ -31,40 +31,25 @@ _ON_EACH_PART = frozenset(
 
 def involved(op: Operator, args: tuple[Any, ...]) -> bool:
     """Whether a call is for this module. Any other use of a complex tensor is refused when its view is asked for."""
-    return any(isinstance(arg, torch.Tensor) and arg.is_complex() for arg in args[:2]) or schema.name_of(op) in (
-        "complex",
-        "polar",
-    )
+    makes_one = schema.name_of(op) in ("complex", "polar")
+    return makes_one or any(isinstance(arg, torch.Tensor) and arg.is_complex() for arg in args[:2])
 
 
-def result_type(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> TensorType:
-    """Runs the operator on zeros, so it must be called outside the recorder."""
+def compute(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], stand_ins: StandIns) -> torch.Tensor:
+    """The same call in real operators, under the recorder. The result is laid out as its real part comes to be."""
     name = schema.name_of(op)
-    known = (name in _FORMULAS and len(args) == 2 and not kwargs) or name in _ON_EACH_PART
-    if not known or any(kwargs.get(key) is not None for key in ("dtype", "out")):
-        raise Unsupported(f"{op} is not compiled for complex tensors")
-
-    def zeros(part: Any) -> Any:
-        if isinstance(part, torch.Tensor):
-            blank = torch.empty_strided(part.shape, part.stride(), dtype=part.dtype, device=part.device)
-            blank.untyped_storage().fill_(0)
-            return blank
-        if isinstance(part, torch.SymFloat | torch.SymInt):
-            return 1
-        return [zeros(item) for item in part] if isinstance(part, list) else part
-
-    return TensorType.of(op(*map(zeros, args), **kwargs))
-
-
-def compute(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: torch.Tensor) -> torch.Tensor:
-    """Fill in `result` with real operators, under the recorder."""
-    pairs = torch.view_as_real(result)
-    if formula := _FORMULAS.get(schema.name_of(op)):
-        parts = formula(*(_parts(arg, pairs.dtype) for arg in args))
+    if name in _FORMULAS and len(args) == 2 and not kwargs:
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        dtype = torch.result_type(tensors[0], tensors[-1]).to_real()
+        parts = _FORMULAS[name](*(_parts(arg, dtype) for arg in args))
+    elif name in _ON_EACH_PART and kwargs.get("dtype") is None and "out" not in kwargs:
+        parts = tuple(op(part, *args[1:], **kwargs) for part in _parts(args[0], args[0].dtype.to_real()))
     else:
-        parts = tuple(op(part, *args[1:], **kwargs) for part in _parts(args[0], pairs.dtype))
-    pairs.copy_(torch.stack([part.expand(result.shape) for part in parts], -1))
-    return result
+        raise Unsupported(f"{op} is not compiled for complex tensors")
+    parts = torch.broadcast_tensors(*parts)
+    order = layout.memory_order(stand_ins.view(parts[0]).strides)
+    pairs = torch.stack([part.permute(order) for part in parts], -1).contiguous()
+    return torch.view_as_complex(pairs).permute([order.index(dim) for dim in range(len(order))])
 
 
 def _parts(operand: Any, dtype: torch.dtype) -> Pair:

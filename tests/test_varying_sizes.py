@@ -1,0 +1,108 @@
+"""Whole training steps on batches that change in size."""
+
+import random
+
+import pytest
+import timm
+import torch
+import transformers
+from torch.nn import functional as F
+
+import lockstep
+from lockstep.program import memory, sized
+
+SIZES = {
+    "vocab_size": 300,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 64,
+}
+
+
+def text(choices):
+    ids = torch.randint(5, 60, (choices.choice([4, 4, 4, 3]), choices.randint(20, 90)))
+    mask = torch.ones_like(ids)
+    if choices.random() < 0.6:
+        mask[0, -choices.randint(1, 9) :] = 0
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(torch.rand(ids.shape) < 0.7, -100)}
+
+
+def images(choices):
+    rows = choices.choice([4, 4, 4, 3])
+    return {
+        "x": torch.randn(rows, 3, choices.randint(40, 72), choices.randint(40, 72)),
+        "y": torch.randint(0, 10, (rows,)),
+    }
+
+
+def language_loss(model, batch):
+    return model(**batch).loss
+
+
+MODELS = {
+    "bert": (lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)), language_loss, text),
+    "llama": (
+        lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(num_key_value_heads=1, **SIZES)),
+        language_loss,
+        text,
+    ),
+    "resnet": (
+        lambda: timm.create_model("test_resnet", num_classes=10, act_layer="silu"),
+        lambda model, batch: F.cross_entropy(model(batch["x"]), batch["y"]),
+        images,
+    ),
+}
+
+
+def train(name, steps, compile_step=lambda step: step, compile_model=lambda model: model):
+    build, loss_of, draw = MODELS[name]
+    torch.manual_seed(0)
+    model, choices = compile_model(build().train()), random.Random(0)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    @compile_step
+    def step(batch):
+        loss = loss_of(model, batch)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return [step(draw(choices)).item() for _ in range(steps)], step, model
+
+
+@pytest.mark.parametrize(("name", "steps"), [("bert", 120), ("llama", 120), ("resnet", 40)])
+def test_a_whole_step_compiles_a_few_times(name, steps):
+    losses, step, _ = train(name, steps, compile_step=lockstep.compile(fullgraph=True))
+    assert losses == pytest.approx(train(name, steps)[0], rel=1e-4)
+    assert lockstep.stats(step).compiled and lockstep.stats(step).compilations <= 6
+
+
+@pytest.mark.parametrize("backend", ["aten", "fuse"])
+def test_a_compiled_model_has_a_backward_for_any_size(backend):
+    losses, _, model = train("bert", 30, compile_model=lockstep.compile(backend=backend, fullgraph=True))
+    assert losses == pytest.approx(train("bert", 30)[0], rel=1e-4)
+    assert lockstep.stats(model).compiled and lockstep.stats(model).compilations <= 6
+
+
+def test_sizes_that_never_vary_stay_constants():
+    compiled = lockstep.compile(lambda x: x.softmax(-1))
+    for rows in (5, 6, 7, 8):
+        compiled(torch.randn(rows, 48))
+    assert lockstep.stats(compiled).compiled and "of [48]" in lockstep.explain(compiled)
+
+
+def test_memory_follows_the_largest_shape_and_not_the_number_of_shapes(monkeypatch):
+    monkeypatch.setattr(sized, "MOST_SHAPES", 8)
+    lockstep.reset()
+    compiled, weight = lockstep.compile(lambda x, w: (x @ w).tanh() @ w), torch.randn(256, 256) / 16
+    addresses = set()
+    for rows in [2000, 1999, *range(2000, 1000, -10)]:
+        x = torch.randn(rows, 256)
+        result = compiled(x, weight)
+        torch.testing.assert_close(result, (x @ weight).tanh() @ weight)
+        addresses.add(result.data_ptr())
+    assert (lockstep.stats(compiled).compiled, lockstep.stats(compiled).compilations) == (True, 1)
+    assert [arena.size for arena in memory._idle] == [1 << 21] and len(addresses) <= 4
