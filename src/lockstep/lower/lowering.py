@@ -64,7 +64,7 @@ def _lower(trace: Trace, stand_ins: StandIns) -> Lowered:
         positions = tuple(map(results.position, (*outputs, *bases)))
         updates, grads, bumped = {}, [], []
         for position, (var, tensor) in enumerate(zip(trace.tensors, rehearsal.inputs, strict=True)):
-            if stand_ins.type_of(tensor) != stand_ins.input_type(var) or stand_ins.view(tensor).offset:
+            if stand_ins.type_of(tensor) != stand_ins.input_type(var) or stand_ins.geometry(tensor)[2]:
                 reason = "an input's shape, strides or requires_grad is changed in place"
                 raise Unsupported(reason, rehearsal.builder.where)
             if (final := stand_ins.memory(tensor).value) is not rehearsal.initial[position]:
