@@ -24,6 +24,15 @@ def test_rotary_embedding_from_a_table(dtype, backend):
     agree(with_backward(rotated), x, turns, backend=backend, library_calls=0 if backend == "fuse" else None)
 
 
+def test_rotary_embedding_of_any_length():
+    turns = torch.randn(40, 20, dtype=torch.complex64)
+    compiled = lockstep.compile(lambda x: rotated(x, turns), dynamic=True)
+    for length in (5, 5, 7, 30):
+        x = torch.randn(2, length, 3, 40)
+        torch.testing.assert_close(compiled(x), rotated(x, turns))
+    assert lockstep.stats(compiled).compiled and lockstep.stats(compiled).compilations == 1
+
+
 def test_rotary_embedding_from_learnt_angles():
     def function(x, angles, places):
         return rotated(x, (torch.polar(torch.ones_like(angles), angles) * 0.5j + 1)[places])

@@ -60,6 +60,12 @@ def test_on_images(name, dtype, memory_format):
     agree(with_backward(ON_IMAGES[name]), x.requires_grad_())
 
 
+@pytest.mark.parametrize("name", ["max pool", "padded average pool", "instance norm", "reflection", "prelu"])
+def test_on_images_whose_sizes_vary(name):
+    torch.manual_seed(0)
+    agree(with_backward(ON_IMAGES[name]), torch.randn(3, 20, 6, 36, requires_grad=True), dynamic=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
 def test_max_pool_picks_eagers_element_among_ties(dtype):
     torch.manual_seed(0)

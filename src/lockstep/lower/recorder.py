@@ -71,9 +71,8 @@ class Recorder(torch_private.DispatchMode):
         kwargs = kwargs or {}
         match _classify(op):
             case _Kind.COMPUTE if pairs.involved(op, args):
-                result = self.stand_ins.blank(pairs.result_type(op, args, kwargs))
                 with self:
-                    return pairs.compute(op, args, kwargs, result)
+                    return pairs.compute(op, args, kwargs, self.stand_ins)
             case _Kind.COMPUTE:
                 calls = foreach.split(op, args, kwargs)
                 if calls is None:

@@ -170,7 +170,8 @@ def _slice_scatter(
 @rule("select_scatter")
 def _select_scatter(out: Emitter, x: Term, source: Term, dim: int, index: int) -> Term:
     dims = [each for each in range(x.ndim) if each != dim % x.ndim]
-    return where(position(x.shape, dim).eq(index % x.shape[dim]), source.to(x.dtype).place(dims, x.ndim), x)
+    index = index + x.shape[dim] if index < 0 else index
+    return where(position(x.shape, dim).eq(index), source.to(x.dtype).place(dims, x.ndim), x)
 
 
 @rule("slice_backward", takes_empty=True)

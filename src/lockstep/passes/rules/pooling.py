@@ -15,6 +15,7 @@ import torch
 
 from lockstep.graph import layout
 from lockstep.graph.ir import View
+from lockstep.graph.sizes import hint
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.registry import rule
 from lockstep.passes.rules.shapes import add_at, merged, narrow, running_total, split, stretched
@@ -35,19 +36,18 @@ class _Axis(NamedTuple):
     stride: int
     padding: int = 0
     dilation: int = 1
+    ceil: bool = False
 
     @property
-    def reach(self) -> int:
-        """From the start of the padding to the end of the last window."""
-        return (self.windows - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
-
-    @property
-    def overhangs(self) -> bool:
-        return self.padding > 0 or self.reach > self.size
+    def excess(self) -> int:
+        """How far the last window reaches past the padding."""
+        reach = (self.windows - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+        return max(reach - self.size - 2 * self.padding, 0) if self.ceil else 0
 
     @property
     def tiles(self) -> bool:
-        return self.kernel * self.windows == self.size == self.reach and not self.padding and self.dilation == 1
+        abutting = self.stride == self.kernel or self.windows == 1
+        return abutting and self.kernel * self.windows == self.size and not self.padding and self.dilation == 1
 
     def starts(self, shape: Sequence[int]) -> Term:
         return position(shape, self.dim) * self.stride - self.padding
@@ -56,8 +56,8 @@ class _Axis(NamedTuple):
 def _axes(
     rank: int, large: Sequence[int], small: Sequence[int], kernel: Sizes, stride: Sizes, *rest: Sizes
 ) -> list[_Axis]:
-    def each(sizes: Sizes) -> Sequence[int]:
-        return [sizes] * rank if isinstance(sizes, int) else [*sizes] * (rank // len(sizes))
+    def each(sizes: Sizes) -> Sequence[Any]:
+        return [*sizes] * (rank // len(sizes)) if isinstance(sizes, Sequence) else [sizes] * rank
 
     settings = map(each, (kernel, stride or kernel, *rest))
     return [_Axis(*row) for row in zip(range(-rank, 0), large[-rank:], small[-rank:], *settings, strict=True)]
@@ -83,10 +83,10 @@ def _inside(out: Emitter, x: Term, filler: float, places: Sequence[tuple[_Axis, 
 
 
 def _padded(out: Emitter, x: Term, axes: Sequence[_Axis], filler: float) -> View:
-    if not any(axis.overhangs for axis in axes):
+    if not any(axis.padding or axis.excess for axis in axes):
         return x.view
     return _inside(
-        out, x, filler, [(axis, max(axis.reach, axis.padding + axis.size), axis.padding, 1) for axis in axes]
+        out, x, filler, [(axis, axis.size + 2 * axis.padding + axis.excess, axis.padding, 1) for axis in axes]
     )
 
 
@@ -120,8 +120,7 @@ def _spread(out: Emitter, x: Term, axes: Sequence[_Axis]) -> Term:
         shape = (*x.shape[:batch], *(size for axis in axes for size in (axis.windows, axis.kernel)))
         return merged(out, x.place([*range(batch), *range(batch, len(shape), 2)], len(shape)).expand(shape))
     places = [
-        (axis, max(axis.size + axis.padding + axis.kernel - 1, axis.reach), axis.kernel - 1, axis.stride)
-        for axis in axes
+        (axis, axis.size + axis.padding + axis.kernel - 1 + axis.excess, axis.kernel - 1, axis.stride) for axis in axes
     ]
     view = _inside(out, x, 0, places)
     view = view._replace(offset=sum(axis.padding * view.strides[axis.dim] for axis in axes))
@@ -135,7 +134,7 @@ def _averaged(x: Term, axes: Sequence[_Axis], count_padding: bool = True, diviso
     whole, cut_short = 1, list[Term]()
     for axis in axes:
         margin = axis.padding if count_padding else 0
-        if axis.padding == margin and axis.reach <= axis.padding + axis.size + margin:
+        if axis.padding == margin and not axis.excess:
             whole *= axis.kernel
         else:
             start = axis.starts(x.shape).to(torch.int32)
@@ -153,7 +152,7 @@ def _average_pool(
     ceil: bool = False,
     *counting: Any,
 ) -> Term:
-    axes = _axes(rank, x.shape, out.out.shape, kernel, stride, padding)
+    axes = _axes(rank, x.shape, out.out.shape, kernel, stride, padding, 1, ceil)
     return _averaged(_window_sums(out, _padded(out, x, axes, 0), axes), axes, *counting)
 
 
@@ -168,7 +167,7 @@ def _average_pool_backward(
     ceil: bool,
     *counting: Any,
 ) -> Term:
-    axes = _axes(rank, x.shape, grad.shape, kernel, stride, padding)
+    axes = _axes(rank, x.shape, grad.shape, kernel, stride, padding, 1, ceil)
     return _spread(out, _averaged(grad.widened(), axes, *counting), axes)
 
 
@@ -184,7 +183,9 @@ def _adaptive_average_pool_backward(rank: int, out: Emitter, grad: Term, x: Term
 
 def _maxima(out: Emitter, x: Term, axes: Sequence[_Axis]) -> tuple[Term, Term]:
     """Each window's maximum and its place in the input plane. Eager picks the first maximum, but the last NaN."""
-    if math.prod(axis.size for axis in axes) >= 1 << 31 or any(axis.padding and axis.dilation > 1 for axis in axes):
+    if hint(math.prod(axis.size for axis in axes)) >= 1 << 31 or any(
+        axis.padding and axis.dilation > 1 for axis in axes
+    ):
         raise Decline  # in the second case a window can miss the input altogether
     lowest = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
     taps = list(_taps(_padded(out, x, axes, lowest), axes))
@@ -218,7 +219,7 @@ def _max_pool(
     dilation: Sizes = 1,
     ceil: bool = False,
 ) -> tuple[Term, Term]:
-    return _maxima(out, x, _axes(rank, x.shape, out.out.shape, kernel, stride, padding, dilation))
+    return _maxima(out, x, _axes(rank, x.shape, out.out.shape, kernel, stride, padding, dilation, ceil))
 
 
 def _adaptive_max_pool(rank: int, out: Emitter, x: Term, size: Sizes) -> tuple[Term, Term]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from lockstep.graph import layout
 from lockstep.graph.ir import Value, View
 from lockstep.passes.emitter import Emitter
-from lockstep.passes.terms import Term, computing_dtype, gather, position
+from lockstep.passes.terms import Decline, Term, computing_dtype, gather, position
 
 
 def narrow(view: View, dim: int, start: int, size: int, step: int = 1) -> View:
@@ -17,9 +17,10 @@ def narrow(view: View, dim: int, start: int, size: int, step: int = 1) -> View:
 
 
 def split(view: View, shape: Sequence[int]) -> View:
-    """`view` with some dimensions each cut into several, which strides can always express."""
+    """`view` with some dimensions each cut into several."""
     result = layout.reshape(view, shape)
-    assert result is not None
+    if result is None:  # with sizes that vary, that they divide can't always be shown
+        raise Decline
     return result
 
 
