@@ -34,8 +34,6 @@ _MOST_BACKWARDS = 8  # for one piece, by which gradients are defined and how the
 class DifferentiableProgram:
     """The compiled forward returns the results, then what the pieces save, then what written inputs held before."""
 
-    checks_sizes = True
-
     def __init__(self, trace: Trace, lowered: Lowered, compiler: Compiler) -> None:
         assert lowered.pending is not None
         self.trace = trace

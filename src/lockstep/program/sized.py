@@ -59,8 +59,6 @@ def at(program: Program, binding: Binding | None) -> Program:
 class SizedProgram:
     """`build` makes a program from `lowered` and `graph` once their sizes are plain numbers."""
 
-    checks_sizes = True
-
     def __init__(self, lowered: Lowered, graph: Graph, build: Callable[[Lowered], Program]) -> None:
         assert lowered.signature is not None
         self.graph = graph

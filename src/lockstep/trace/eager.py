@@ -18,7 +18,6 @@ _WRITE_WITHOUT_SAYING = ("batch_norm", "instance_norm", "rrelu", "fused_moving_a
 
 class EagerProgram:
     kernels = 0
-    checks_sizes = True
     pinned: Sequence[NumberVar] = ()
 
     def __init__(self, trace: Trace) -> None:
@@ -129,6 +128,9 @@ class _UndoableReplay(Replay):
                 _span(tensor).copy_(contents)
         counted = [(tensor, version) for tensor, _, version in self.saved if version is not None]
         torch_private.set_versions([tensor for tensor, _ in counted], [version for _, version in counted])
+        for var in self.trace.tensors:
+            if self.values[var].is_leaf and self.values[var].requires_grad != var.type.requires_grad:
+                self.values[var].requires_grad_(var.type.requires_grad)
         for leaf, grad in self.grads:
             leaf.grad = grad
         for generator, state in self.random_states:

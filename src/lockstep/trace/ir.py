@@ -142,8 +142,7 @@ class Trace:
     input, or None. Outputs are results of nodes, never inputs.
 
     `varying` gives the dims of inputs whose sizes may differ from their types. The strides of those inputs are free
-    too. A program whose `checks_sizes` is true raises `Misfit` for sizes or strides that it was not compiled for.
-    Any other program is only called with the recorded ones.
+    too. A program raises `Misfit` for sizes or strides that it was not compiled for.
     """
 
     tensors: tuple[TensorVar, ...]

@@ -14,7 +14,7 @@ from lockstep.capture.recording import Lesson, pin_step
 from lockstep.capture.script import Script
 from lockstep.capture.segment import BreakInfo, describe_fault
 from lockstep.capture.steps import Ref
-from lockstep.errors import Location, Misfit, Unsupported
+from lockstep.errors import Location, Unsupported
 from lockstep.trace.eager import EagerProgram
 from lockstep.trace.ir import Backend, Call, Check, NumberVar, Program, TensorType, Trace
 from lockstep.trace.text import format_trace
@@ -130,7 +130,6 @@ class TraceGraph:
         self.avoidable: Location | None = None
         self.fallback: BreakInfo | None = None
         self.program: Program | None = None
-        self._recorded_types: list[tuple[int, TensorType]] = []  # of varying inputs that the program can't vary
 
     def compile(self, script: Script) -> None:
         if self.program is not None:
@@ -147,15 +146,10 @@ class TraceGraph:
             self.fallback = BreakInfo(self.trace.nodes[0].where, describe_fault(fault))
             program = EagerProgram(self.trace)
         script.guards += [pin_step(self.numbers[var], var.example, None) for var in program.pinned]
-        if not getattr(program, "checks_sizes", False):
-            self._recorded_types = [(self.trace.tensors.index(var), var.type) for var in self.trace.varying]
         self.program, self.kernels, self.library_calls = program, program.kernels, program.library_calls
 
     def run(self, tensors: list[torch.Tensor], numbers: list[Any]) -> list[Any]:
         program: Any = self.program
-        for position, kind in self._recorded_types:
-            if TensorType.of(tensors[position]) != kind:
-                raise Misfit(f"the backend compiled for an input of shape {kind.shape} only")
         if not torch_private.profiler_enabled():
             return program(tensors, numbers)
         # Fused code has no boundary between one range's work and the next's, so each range spans all of it.
