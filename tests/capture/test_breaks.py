@@ -311,6 +311,81 @@ def test_an_error_in_a_compiled_step_leaves_what_eager_would(backend):
     assert not compare(scenario, backend=backend).warnings
 
 
+def test_a_function_full_of_breaks_and_no_tensors_becomes_one_break():
+    def report(value):
+        os.getpid()
+        os.getppid()
+        os.getcwd()
+        return value
+
+    jit = compare(lambda jit: calls(jit(lambda x: x.sin() * report(2)), torch.ones(2)), graphs=2, breaks=1)
+    (warning,) = jit.warnings
+    assert "report() does nothing with tensors" in warning
+
+
+def test_a_whole_epoch_compiles_within_its_first_call():
+    def scenario(jit):
+        model = small_model()
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def epoch(batches):
+            total = 0.0
+            for x in batches:
+                loss = model(x).square().mean()
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                total += loss.item()
+            return total
+
+        return jit(epoch)(iter(torch.utils.data.DataLoader(torch.randn(40, 4), 4))), weights(model)
+
+    assert compare(scenario, graphs=None).last.graphs == 8
+
+
+def test_a_long_training_loop_is_not_unrolled():
+    def scenario(jit):
+        w = torch.ones(2, requires_grad=True)
+
+        def train(batches):
+            for x in batches:
+                (w * x).sum().backward()
+
+        g = jit(train)
+        for _ in range(3):
+            g([torch.randn(2) for _ in range(40)])
+        return w.grad
+
+    assert compare(scenario, graphs=40, breaks=41).last.compilations == 1
+
+
+def test_freezing_and_thawing_inputs_inside_the_step(backend):
+    def scenario(jit):
+        first, second = nn.Linear(2, 2), nn.Linear(2, 1)
+
+        def step(x):
+            second.requires_grad_(True)
+            second(x.requires_grad_()).sum().backward()
+            for parameter in second.parameters():
+                parameter.requires_grad = False
+            second(first(x)).sum().backward()
+            return x.grad
+
+        g = jit(step)
+        results = [g(torch.randn(3, 2)) for _ in range(4)]
+        return results, [(p.grad, p.requires_grad) for layer in (first, second) for p in layer.parameters()]
+
+    compare(scenario, backend=backend)
+
+
+def test_an_input_thawed_for_a_backward_outside(backend):
+    def scenario(jit):
+        g, xs = jit(lambda x: x.requires_grad_().sin().sum()), [torch.randn(2) for _ in range(4)]
+        return [torch.autograd.grad(g(x), x) for x in xs]
+
+    compare(scenario, breaks=1, backend=backend)
+
+
 def test_a_generator_dropped_inside_with_is_closed_on_time():
     def frozen_batches(x):
         with torch.no_grad():

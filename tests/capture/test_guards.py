@@ -13,7 +13,7 @@ from capture.harness import Compiler, assert_same, compare, small_model, weights
 from torch import nn
 
 import lockstep
-from lockstep.capture import dispatch
+from lockstep.capture import positions
 from lockstep.trace.eager import EagerProgram
 
 
@@ -171,7 +171,7 @@ def test_backs_off_and_names_what_keeps_changing():
 
 
 def test_the_number_of_variants_is_bounded(monkeypatch):
-    monkeypatch.setattr(dispatch, "MOST_VARIANTS", 3)
+    monkeypatch.setattr(positions, "MOST_VARIANTS", 3)
     g = lockstep.compile(lambda x: x * 2, backend="eager", dynamic=False)
     for size in range(1, 7):
         for _ in range(2):
@@ -270,4 +270,4 @@ def test_ctrl_c_while_recording_unwinds_the_users_blocks(monkeypatch):
     monkeypatch.setattr("lockstep.capture.tensors.recording.TensorRecording.add_call", interrupted)
     with pytest.raises(KeyboardInterrupt):
         lockstep.compile(torch.no_grad()(lambda x: x + 1), backend="eager")(torch.ones(1))
-    assert torch.is_grad_enabled() and gc.isenabled()
+    assert torch.is_grad_enabled() and gc.get_threshold()[0] < 10_000

@@ -1,4 +1,4 @@
-"""Sizes that change between calls. The `eager` backend checks capture's part on its own."""
+"""Sizes that change between calls."""
 
 import math
 import os
@@ -9,7 +9,7 @@ from capture.harness import compare, weights
 from capture.test_models import TEXT_MODELS, text_model, timm
 from torch.nn import functional as F
 
-SHAPES = [(4, 5), (4, 7), (4, 9), (3, 6), (2, 11), (5, 8)]
+SHAPES = [(4, 5), (4, 7), (4, 9), (3, 6), (6, 11), (5, 8)]
 
 ONE = (1,)
 USES = {
@@ -33,8 +33,8 @@ def over(shapes, function):
 
 
 @pytest.mark.parametrize("name", USES)
-def test_one_recording_serves_every_size(name):
-    jit = compare(over(SHAPES, USES[name]))
+def test_one_recording_serves_every_size(name, backend):
+    jit = compare(over(SHAPES, USES[name]), backend=backend)
     assert [stats.compiled for stats in jit.history] == [False, False] + [True] * 4
 
 
@@ -54,11 +54,15 @@ def test_the_dynamic_option(dynamic, recorded):
         lambda x: torch.tensor([10, 20, 30, 40, 50, 60][x.size(0)]),
     ],
 )
-def test_code_that_depends_on_a_size(function):
-    compare(over([(4, 5), (4, 6), (3, 5), (1, 5), (0, 5), (3, 1), (4, 6), (4, 6), (4, 6)], function), graphs=None)
+def test_code_that_depends_on_a_size(function, backend):
+    compare(
+        over([(4, 5), (4, 6), (3, 5), (1, 5), (0, 5), (3, 1), (4, 6), (4, 6), (4, 6)], function),
+        graphs=None,
+        backend=backend,
+    )
 
 
-def test_settings_and_counters_beside_sizes():
+def test_settings_and_counters_beside_sizes(backend):
     def scenario(jit):
         state = {"tokens": 0, "heads": 2, "offset": 1}
 
@@ -73,17 +77,17 @@ def test_settings_and_counters_beside_sizes():
             results.append(g(torch.ones(4, length)))
         return results, state
 
-    assert compare(scenario).last.compilations == 2
+    assert compare(scenario, backend=backend).last.compilations == 2
 
 
-def test_a_size_read_before_a_break():
+def test_a_size_read_before_a_break(backend):
     def f(x):
         rows, length = x.shape
         y = x.sin()
         os.getpid()
         return y.view(rows, length, 1).expand(rows, length, 2) * 2
 
-    assert compare(over(SHAPES, f), graphs=2, breaks=1).last.compilations == 2
+    assert compare(over(SHAPES, f), graphs=2, breaks=1, backend=backend).last.compilations == 2
 
 
 def train(make_model, loss_of, batches):

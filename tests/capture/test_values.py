@@ -216,6 +216,50 @@ def test_python_and_numpy_draws_stay_fresh(backend):
     assert jit.last.compiled and jit.last.compilations == 1
 
 
+def test_a_python_draw_does_not_split_the_graph(backend):
+    def scenario(jit):
+        source, w = random.Random(5), torch.ones(2, requires_grad=True)
+
+        def f(x):
+            y = x * w * source.gauss(0, 1) + source.gauss(0, 1) + source.choice([1, 1, 1])
+            (y * 2 if source.random() < 0.5 else y).sum().backward()
+
+        g = jit(f)
+        for _ in range(30):
+            g(torch.ones(2))
+        return w.grad, source.getstate()
+
+    assert not compare(scenario, backend=backend).warnings
+
+
+def test_many_branches_on_draws_become_breaks():
+    def scenario(jit):
+        source = random.Random(5)
+
+        def f(x):
+            for _ in range(12):
+                x = x.sin() if source.random() < 0.5 else x + 1
+            return x
+
+        g = jit(f)
+        return [g(torch.ones(2)) for _ in range(20)]
+
+    compare(scenario, graphs=12, breaks=12)
+
+
+def test_printing_to_an_object_that_the_step_reads():
+    class Lines(list):
+        def write(self, text):
+            self.append(text)
+
+    def scenario(jit):
+        lines = Lines()
+        g = jit(lambda x: (print("a", 1, file=lines), x * len(lines)))
+        return [g(torch.ones(1))[1] for _ in range(2)], list(lines)
+
+    compare(scenario, graphs=None)
+
+
 def test_a_generator_of_ones_own():
     def scenario(jit):
         generator = torch.Generator().manual_seed(4)

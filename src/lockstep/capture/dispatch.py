@@ -4,62 +4,52 @@ from __future__ import annotations
 
 import gc
 import logging
-import sys
 import threading
 import time
-import warnings
-from collections import Counter, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from lockstep.capture import interrupts, rules
+from lockstep.capture.interpreter.decode import Code
 from lockstep.capture.interpreter.frames import Frame, user_location
 from lockstep.capture.interpreter.machine import Machine, Raised
 from lockstep.capture.interpreter.opcodes import NEWEST_VERSION, VERSION
+from lockstep.capture.journal import Journal, graph_log
+from lockstep.capture.positions import Position
 from lockstep.capture.rebuild import Unbuildable
-from lockstep.capture.recording import BRANCH, PINNED, REFUSED, Lesson, Recording
+from lockstep.capture.recording import REFUSED, Lesson, Recording
 from lockstep.capture.registry import Break
 from lockstep.capture.segment import BreakInfo, Segment, Suspended, describe_fault, finish, is_strict, suspend
 from lockstep.capture.steps import MISS
-from lockstep.errors import EagerWarning, GraphBreak, Location, Misfit, Rerun
+from lockstep.errors import GraphBreak, Location, Misfit, Rerun
 
 __all__ = ["CallReport", "Dispatcher", "rules"]
 
-MOST_VARIANTS = 64  # for one position
 MOST_POSITIONS = 1024
-RECORDINGS = 8  # in a row at one position, before it backs off
-HITS_PER_RECORDING = 16  # earn one more
-EAGER_CALLS_PER_RECORDING = 500  # and so do these, in case things have settled
+MOST_BREAKS_LISTED = 10_000
 CHANGES_BEFORE_BREAK = 5
+CHANGES_IN_ONE_CALL = 5  # count as one
+BREAKS_BEFORE_NATIVE = 3  # in a function that does nothing with tensors
 
-_recompiles, _breaks, _graphs = (logging.getLogger(f"lockstep.{name}") for name in ("recompiles", "breaks", "graphs"))
+_LEAVES = "leaves compiled code here"
+_RARELY = 1_000_000
 _compiling = threading.RLock()
 
 
 class CallReport:
     """What one call did, and where it has got to."""
 
-    __slots__ = ("breaks", "compiled", "frames", "graphs", "kernels", "library_calls", "number")
+    __slots__ = ("breaks", "compiled", "frames", "graphs", "idle", "kernels", "library_calls", "number")
 
     def __init__(self, number: int) -> None:
         self.number = number
         self.graphs = self.kernels = self.library_calls = 0
-        self.breaks: tuple[BreakInfo, ...] = ()
+        self.breaks: list[BreakInfo] = []
         self.compiled = True
         self.frames: list[Frame] | None = None
-
-
-class Position:
-    """A place where segments start, with its variants, most recently used first."""
-
-    def __init__(self) -> None:
-        self.variants: list[Segment] = []
-        self.credit: float = RECORDINGS
-        self.latest_call = 0
-        self.recorded_in_call = 0
-        self.latest_reason = ""
-        self.misfit = ""  # why a program last turned down sizes that its guards let through
+        self.idle: list[tuple[Position, Segment, list[tuple[Code, Lesson]]]] = []  # see `_quieten`
 
 
 class _Abort(BaseException):
@@ -79,9 +69,9 @@ class Dispatcher:
         self.entry = Position()
         self.positions: dict[tuple[Any, ...], Position] = {}
         self.lessons: dict[Lesson, str] = {}
-        self.changes: Counter[Lesson] = Counter()
-        self.warned: dict[BreakInfo, None] = {}
-        self.history: deque[str] = deque(maxlen=64)
+        self.changes: defaultdict[Lesson, float] = defaultdict(float)
+        self.busy: set[Code] = set()
+        self.journal = Journal()
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
@@ -99,14 +89,17 @@ class Dispatcher:
             machine.throw(error)
         finally:
             call.frames, self.latest = None, call
+            if call.idle:
+                self._quieten(call)
         machine.run()
         return machine.outcome()
 
     def _resume(self, call: CallReport, state: Suspended) -> Any:
         frames = call.frames = state.frames
         machine = Machine(frames)
-        if state.cause is not None:
-            call.breaks += (state.cause,)
+        if state.cause is not None and len(call.breaks) < MOST_BREAKS_LISTED:
+            call.breaks.append(state.cause)
+        if state.function is not None:
             try:
                 machine.apply(state.function, state.args, state.kwargs)
             except Raised as raised:
@@ -155,10 +148,7 @@ class Dispatcher:
             finally:
                 if held is not None:
                     interrupts.release(held)
-            segment.hits += 1
-            position.credit += 1 / HITS_PER_RECORDING
-            if position.variants[:1] != [segment]:
-                position.variants = [segment, *(each for each in position.variants if each is not segment)]
+            position.hit(segment)
             if graph and graph.fallback:
                 call.compiled = False
             elif graph:
@@ -168,7 +158,7 @@ class Dispatcher:
             return state
         if isinstance(failed, Rerun):
             state = self._run_eagerly(call, first, args, kwargs)  # raises eager's error, if that was the cause
-            self._warn(BreakInfo(segment.start, failed.reason), "ran this call eagerly")
+            self.journal.warn(BreakInfo(segment.start, failed.reason), "ran this call eagerly")
             return state
         return self._miss(position, call, failed, first, args, kwargs)
 
@@ -176,7 +166,7 @@ class Dispatcher:
         """Compile a segment if this is the first call to match it."""
         if not segment.script.matches(*roots):
             return False
-        with _compiling, _no_collection():
+        with _compiling, _rare_collection():
             if segment.run is not None:
                 return True
             started, graph = time.perf_counter(), segment.graph
@@ -186,20 +176,19 @@ class Dispatcher:
                     raise GraphBreak(str(graph.fallback))
                 if graph.fallback and graph.avoidable and (graph.avoidable, REFUSED) not in self.lessons:
                     self.lessons[graph.avoidable, REFUSED] = graph.fallback.reason
-                    position.variants = [each for each in position.variants if each is not segment]
-                    position.credit += 1
+                    position.drop(segment)
                     return False
             compiled = time.perf_counter()
             segment.run = segment.script.link()
         if graph and graph.fallback:
-            self._warn(graph.fallback, "runs the code around this line eagerly")
+            self.journal.warn(graph.fallback, "runs the code around this line eagerly")
         elif graph:
             self.compilations += 1
             times = f"recording {segment.recording_seconds:.2f} s, backend {compiled - started:.2f} s"
             times += f", guards {time.perf_counter() - compiled:.2f} s"
-            self._note(f"call {call.number}: compiled the graph at {segment.start} ({segment.reason}): {times}")
-            if _graphs.isEnabledFor(logging.INFO):
-                _graphs.info("%s", graph.describe())
+            self.journal.note(f"call {call.number}: compiled the graph at {segment.start} ({segment.reason}): {times}")
+            if graph_log.isEnabledFor(logging.INFO):
+                graph_log.info("%s", graph.describe())
         return True
 
     def _miss(self, position: Position, call: CallReport, failed: Any, first: Any, args: Any, kwargs: Any) -> Any:
@@ -209,48 +198,24 @@ class Dispatcher:
         start = _start_of(first, args)
         if obstacle := self.new_recording([], {}).obstacle():
             return self._give_up(call, BreakInfo(start, obstacle), first, args, kwargs)
-        new_call = position.latest_call != call.number
-        position.credit = min(position.credit, RECORDINGS)
-        if (new_call and position.credit < 1) or (not new_call and position.recorded_in_call >= MOST_VARIANTS):
-            position.credit += 1 / EAGER_CALLS_PER_RECORDING
-            if new_call and position.credit >= 1:
-                return self._run_eagerly(call, first, args, kwargs)
-            if not any(cause.reason == position.latest_reason for cause in self.warned):
+        if not position.may_record(call.number):
+            if not self.journal.has_said(position.latest_reason):
                 cause = BreakInfo(start, position.latest_reason)
-                self._warn(cause, "keeps having to record this code again, and runs it eagerly")
+                self.journal.warn(cause, "keeps having to record this code again, and runs it eagerly")
             return self._run_eagerly(call, first, args, kwargs)
-        reason, lesson = self._why(position, failed, first, args, kwargs)
+        reason, lesson = position.diagnose(failed, (first, args, kwargs), self.lessons)
         if position.latest_call:
             position.latest_reason = reason
-            self._note(f"call {call.number}: recording {start} again: {reason}")
-        if lesson and new_call and not self.fullgraph:
-            self.changes[lesson] += 1
-            if self.changes[lesson] == CHANGES_BEFORE_BREAK:
+            self.journal.note(f"call {call.number}: recording {start} again: {reason}")
+        if lesson and lesson not in self.lessons and not self.fullgraph:
+            self.changes[lesson] += 1 / CHANGES_IN_ONE_CALL if position.latest_call == call.number else 1
+            if self.changes[lesson] >= CHANGES_BEFORE_BREAK:
                 self.lessons[lesson] = reason
-                position.credit, position.variants = RECORDINGS, []
-        with _no_collection():
+                position.start_again()
+        with _rare_collection():
             state = self._record(position, call, start, reason, first, args, kwargs)
-        position.credit -= new_call
-        position.recorded_in_call = 1 if new_call else position.recorded_in_call + 1
-        position.latest_call = call.number
+        position.recorded(call.number)
         return state
-
-    def _why(self, position: Position, failed: Any, *roots: Any) -> tuple[str, Lesson | None]:
-        if failed:
-            return f"{BRANCH} at {failed[-1][0]} went another way", (failed[-1][0], BRANCH)
-        scripts = [segment.script for segment in position.variants[:4]]
-        failures = [script.first_failure(*roots) for script in scripts]
-        if None in failures or not failures:
-            return position.misfit or "first seen", None
-        script, nearest = max(zip(scripts, filter(None, failures), strict=True), key=lambda pair: pair[1].position)
-        step = nearest.step
-        # A size is often pinned as a number before its tensor is checked.
-        resized = script.first_failure(*roots, ignoring=PINNED) if step.label == PINNED else nearest
-        if resized and not self.lessons.keys() >= set(resized.lessons):
-            self.lessons.update(dict.fromkeys(resized.lessons, ""))
-            position.variants = [each for each in position.variants if each.run is not None]
-        lesson = (step.where, step.describe()) if step.label == PINNED else None
-        return nearest.text + (f" (read at {step.where})" if step.where else ""), lesson
 
     def _record(
         self, position: Position, call: CallReport, start: Any, reason: str, first: Any, args: Any, kwargs: Any
@@ -258,7 +223,7 @@ class Dispatcher:
         call.compiled = False
         started = time.perf_counter()
         rec = self.new_recording(first if args is None else [], self.lessons)
-        call.frames = rec.frames
+        rec.busy, rec.may_resume, call.frames = self.busy, not self.fullgraph, rec.frames
         cause = None
         try:
             try:
@@ -267,6 +232,9 @@ class Dispatcher:
                 rec.throw(raised.error)
             rec.run()
         except Break as stop:
+            if rec.spoiled:  # and has reached a place to start again
+                self._finish(position, rec, None, start)
+                return suspend(rec, None)
             cause = BreakInfo(rec.where() or start, stop.reason)
         except Exception as fault:
             return self._after_fault(position, rec, fault, first, args, kwargs)
@@ -280,13 +248,37 @@ class Dispatcher:
         segment = self._finish(position, rec, state, start)
         if segment is not None:
             segment.recording_seconds, segment.reason = time.perf_counter() - started, reason
-            position.variants = [segment, *position.variants[: MOST_VARIANTS - 1]]
-        if cause:
-            self._warn(cause, "leaves compiled code here")
+            position.add(segment)
+        if cause and segment and (callers := rec.idle_callers()) and len(call.idle) < MOST_POSITIONS:
+            call.idle.append((position, segment, callers))
+        elif cause:
+            self.journal.warn(cause, _LEAVES)
         return state
+
+    def _quieten(self, call: CallReport) -> None:
+        """Report the breaks in functions that had done nothing with tensors when they broke.
+
+        Where that stayed so and there were several, as in a progress bar, one break for the whole function is better.
+        """
+        groups = defaultdict(list)
+        for position, segment, callers in call.idle:
+            groups[next((lesson for code, lesson in callers if code not in self.busy), None)].append(
+                (position, segment)
+            )
+        call.idle = []
+        for lesson, members in groups.items():
+            causes = list(dict.fromkeys(segment.cause for _, segment in members if segment.cause))
+            if lesson and len(causes) >= BREAKS_BEFORE_NATIVE:
+                self.lessons[lesson] = f"{lesson[1]} does nothing with tensors, and breaks often ({causes[0].reason})"
+                causes = [BreakInfo(lesson[0], self.lessons[lesson])]
+                for position, segment in members:
+                    position.drop(segment)
+            for cause in causes:
+                self.journal.warn(cause, _LEAVES)
 
     def _finish(self, position: Position, rec: Recording, state: Any, start: Location | None) -> Segment | None:
         try:
+            rec.close()
             if rec.spoiled is None:
                 return finish(rec, state, start)
         except Unbuildable as error:
@@ -302,7 +294,7 @@ class Dispatcher:
             if self.fullgraph:
                 _unwind(rec.frames)
                 raise GraphBreak(str(cause))
-            self._warn(cause, "can't replay this call, and runs it eagerly")
+            self.journal.warn(cause, "can't replay this call, and runs it eagerly")
         return None
 
     def _after_fault(self, position: Position, rec: Recording, fault: Exception, *roots: Any) -> Any:
@@ -311,7 +303,7 @@ class Dispatcher:
             _unwind(rec.frames)
             raise fault
         position.credit, position.latest_reason = 0, describe_fault(fault)
-        self._warn(BreakInfo(rec.where(), position.latest_reason), "runs the rest of this call eagerly")
+        self.journal.warn(BreakInfo(rec.where(), position.latest_reason), "runs the rest of this call eagerly")
         machine = Machine(rec.frames)
         try:
             if rec.pending or roots[1] is not None:
@@ -324,7 +316,7 @@ class Dispatcher:
     def _give_up(self, call: CallReport, cause: BreakInfo, *roots: Any) -> Any:
         if self.fullgraph:
             raise GraphBreak(str(cause))
-        self._warn(cause, "runs this code eagerly")
+        self.journal.warn(cause, "runs this code eagerly")
         return self._run_eagerly(call, *roots)
 
     def _run_eagerly(self, call: CallReport, first: Any, args: Any, kwargs: Any) -> Any:
@@ -335,18 +327,6 @@ class Dispatcher:
         machine = Machine(first)
         machine.run(len(first) - 1)
         return Suspended(first, None, (), None, None) if first else machine.outcome()
-
-    def _note(self, text: str) -> None:
-        self.history.append(text)
-        _recompiles.info("%s", text)
-
-    def _warn(self, cause: BreakInfo, consequence: str) -> None:
-        if cause not in self.warned and len(self.warned) < MOST_POSITIONS:
-            self.warned[cause] = None
-            message = f"{f'{cause.where}: ' if cause.where else ''}Lockstep {consequence}: {cause.reason}"
-            _breaks.info("%s", message)
-            where = cause.where or Location(sys.argv[0] if sys.argv else "", 0)
-            warnings.warn_explicit(message, EagerWarning, where.file, where.line)
 
 
 def _start_of(first: Any, args: Any) -> Location | None:
@@ -367,12 +347,12 @@ def _unwind(frames: list[Frame]) -> None:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def _rare_collection() -> Iterator[None]:
     """Recording and compiling make many small objects that stay, and scanning them again and again doubles the time."""
-    was_on = gc.isenabled()
-    gc.disable()
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and _RARELY)
     try:
         yield
     finally:
-        if was_on:
-            gc.enable()
+        if before[0] != _RARELY:  # or another thread will put it back
+            gc.set_threshold(before[0])

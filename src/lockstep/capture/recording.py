@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+from lockstep.capture.interpreter.decode import Code
 from lockstep.capture.interpreter.frames import FUNCTION, Frame, user_location, without_own_frames
 from lockstep.capture.interpreter.machine import Machine, Raised
 from lockstep.capture.interpreter.primitives import NULL
@@ -22,6 +23,7 @@ Lessons = Mapping[Lesson, str]
 """With the reason to give for any break that a lesson causes."""
 
 BRANCH = "a branch on a tensor's value"
+LONG_LOOP = "each round of this loop is a training step, and is compiled on its own"
 REFUSED = "the backend refused a call"
 PINNED = "the value of {0}"
 MOST_CALLS = 20_000_000
@@ -62,6 +64,9 @@ class Recording(Machine):
         self.pending: tuple[Any, Sequence[Any], dict[str, Any] | None] | None = None
         self.spoiled: tuple[Location | None, str, Lesson | None] | None = None
         self.started = False
+        self.may_resume = True
+        self.busy: set[Code] = set()  # the functions that have been seen to work with tensors
+        self._outer_loops: list[Any] = []  # their iterators
         self._tuples: dict[int, tuple[Any, ...]] = {}
         self._calls_left = MOST_CALLS
 
@@ -79,6 +84,10 @@ class Recording(Machine):
         if not self._calls_left:
             self.spoil("it runs too much Python to record as straight-line code")
         try:
+            if self.spoiled and function is next and any(args[0] is each for each in self._outer_loops):
+                if self.spoiled[2] == (None, LONG_LOOP):
+                    self.spoiled = *self.spoiled[:2], (self.where(), LONG_LOOP)
+                raise Break("")
             result = self.call_natively(function, args, kwargs) if self.spoiled else self.call(function, args, kwargs)
         except Raised:
             raise
@@ -106,7 +115,12 @@ class Recording(Machine):
             raise Raised(without_own_frames(error)) from None
 
     def spoil(self, reason: str, lesson: Lesson | None = None) -> None:
-        """Give up on a segment when it is too late to break. The rest of the call runs natively."""
+        """Give up on a segment when it is too late to break. The rest of the call runs natively.
+
+        If a lesson will cure it, that lasts only until the next round of a loop that the user's code is in.
+        """
+        if lesson and self.may_resume and not self.spoiled:
+            self._outer_loops = [each for frame in self.frames if frame.code.is_user for each in frame.stack]
         self.spoiled = self.spoiled or (self.where(), reason, lesson)
 
     def where(self) -> Location | None:
@@ -323,6 +337,10 @@ class Recording(Machine):
     def has_no_attributes(self, value: Any) -> bool:
         """Whether an object's `__dict__` is empty, if that can be guarded more cheaply than reading it."""
         return False
+
+    def idle_callers(self) -> list[tuple[Code, Lesson]]:
+        """The functions on the stack that are not busy, outermost first, each with the lesson to run it natively."""
+        return []
 
     def close(self) -> None:
         """Log the effects that are only known at the end."""

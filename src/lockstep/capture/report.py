@@ -27,12 +27,12 @@ def report(dispatcher: Dispatcher) -> str:
     used = [segment for position in positions for segment in position.variants if segment.graph and segment.hits]
     for number, segment in enumerate(used, 1):
         lines += ["", *_graph_lines(number, segment)]
-    if dispatcher.warned:
+    if dispatcher.journal.warned:
         lines += ["", "Not compiled:"]
-        for cause in dispatcher.warned:
+        for cause in dispatcher.journal.warned:
             lines += [f"  {cause}", *_source(cause.where)]
-    if dispatcher.history:
-        lines += ["", "Recordings and compilations:", *(f"  {event}" for event in dispatcher.history)]
+    if dispatcher.journal.history:
+        lines += ["", "Recordings and compilations:", *(f"  {event}" for event in dispatcher.journal.history)]
     return "\n".join(lines)
 
 

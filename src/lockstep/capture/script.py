@@ -33,6 +33,7 @@ class Script:
         self.guards: list[Step] = []
         self.effects: list[Step] = []
         self.result: Any = None
+        self.risk: Any = None  # a lesson that may cure guards which keep failing for no clearer reason
         self._batched: Batches | None = None
         self._count = len(self.roots)
         self._classes: dict[int, Any] = {}

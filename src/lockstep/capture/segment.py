@@ -82,11 +82,10 @@ class Segment:
         self.reruns = 0
         self.recording_seconds = 0.0
         self.reason = ""
-        # With one step there is no halfway for Ctrl-C to stop at.
-        self.interruptible = len(script.effects) <= 2 and (graph is None or graph.size == 1)
+        self.interruptible = False  # whether it has no halfway for Ctrl-C to stop at
 
 
-def suspend(rec: Recording, cause: BreakInfo) -> Suspended:
+def suspend(rec: Recording, cause: BreakInfo | None) -> Suspended:
     """The state at a break. Locals that no code can read are let go, unless that could run a finalizer."""
     for frame in rec.frames:
         _drop_dead_locals(rec, frame)
@@ -116,7 +115,6 @@ def _restore(frame: Frame, slots: list[Any], stack: list[Any], pc: int, state: i
 
 def finish(rec: Recording, result: Any, start: Location | None) -> Segment:
     """Raises `Unbuildable` if replaying could not leave things as the recording did."""
-    rec.close()
     for frame in rec.adopted:
         rec.effects.append(Effect(_restore, (frame, frame.locals, frame.stack, frame.pc, frame.state, frame.handled)))
         rec.distinct.add(Frame)
@@ -135,7 +133,9 @@ def finish(rec: Recording, result: Any, start: Location | None) -> Segment:
             raise error
     graph = rec.graph()
     _guard_distinct(rec)
-    return Segment(rec.script, graph, start, cause)
+    segment = Segment(rec.script, graph, start, cause)
+    segment.interruptible = not (rec.effects or cause) and (graph is None or graph.size == 1)
+    return segment
 
 
 def _guard_distinct(rec: Recording) -> None:

@@ -72,9 +72,9 @@ def check_sample(sample, period):
         assert repr(states[1]) == repr(states[0]), f"n={n}: {states[1]}, not {states[0]}"
         replays += dispatcher.latest.compiled
     if not period:
-        breaks = [str(cause) for cause in dispatcher.warned]
+        breaks = [str(cause) for cause in dispatcher.journal.warned]
         assert bool(breaks) == hasattr(sample, "breaks"), breaks
-        assert replays >= 4 or sample is samples.sample_class_definition, list(dispatcher.history)
+        assert replays >= 4 or sample is samples.sample_class_definition, list(dispatcher.journal.history)
 
 
 def check_generated(seed, period):

@@ -33,6 +33,7 @@ class Code:
     def __init__(self, code: CodeType, module: str) -> None:
         self.code = code
         self.module = module
+        self.title = f"{code.co_qualname}()"
         self.is_own = code.co_filename.startswith(OWN_FOLDER)
         package = module.partition(".")[0]
         self.is_standard = package in sys.stdlib_module_names and (

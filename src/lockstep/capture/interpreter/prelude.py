@@ -411,6 +411,22 @@ def with_texts(function: Any, /, *values: Any, **options: Any) -> Any:
     return function(*texts, **options)
 
 
+def print_to(file: Any, texts: tuple[str, ...], sep: Any = None, end: Any = None, flush: Any = False) -> None:
+    for position in range(len(texts)):
+        if position:
+            file.write(" " if sep is None else sep)
+        file.write(texts[position])
+    file.write("\n" if end is None else end)
+    if flush:
+        file.flush()
+
+
+def choose(source: Any, seq: Any) -> Any:
+    if not len(seq):
+        raise IndexError("Cannot choose from an empty sequence")
+    return seq[source._randbelow(len(seq))]
+
+
 def log_as_text(log: Any, logger: Any, level: int, message: Any, args: tuple[Any, ...], **options: Any) -> None:
     log(logger, level, interpolate(str(message), args) if args else str(message), (), **options)
 

@@ -141,6 +141,8 @@ def _of_constant(rec: Recording, obj: Any, name: str) -> Any:
 def _native_getter(owner: type) -> Any:
     if type_slot(owner, _GETATTRO) == c_function("PyObject_GenericGetAttr") or owner is threading.local:
         return _of_instance
+    if owner.__name__ == "pybind11_type":
+        return _of_class
     special = {type: _of_class, types.ModuleType: _of_module, super: _of_super, types.MethodType: _of_method}
     return (special | dict.fromkeys((types.GenericAlias, types.UnionType), _of_constant)).get(owner)
 

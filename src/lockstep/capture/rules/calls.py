@@ -28,7 +28,7 @@ _INTERPRETED_MODULES = frozenset(
 )
 _C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _CELL_CONTENTS: Any = vars(types.CellType)["cell_contents"]
-_SIMPLE_BASES = (object, list, dict, OrderedDict, defaultdict, set, deque, types.SimpleNamespace)
+_SIMPLE_BASES = (object, list, dict, OrderedDict, defaultdict, set, deque, types.SimpleNamespace, property)
 
 
 def _find(function: Any) -> Rule | None:
@@ -50,6 +50,8 @@ def call_function(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -
     else:
         if not code.is_user and (handler := _find_once(rec, function)):
             return handler(rec, function, *args, **kwargs)
+        if rec.lessons and (reason := rec.lessons.get((rec.where(), code.title))):
+            raise Break(reason)
         if code.problem:
             raise Break(f"{name_of(function)} can't be interpreted: {code.problem}")
         library = code.is_standard and code.module not in _INTERPRETED_MODULES
@@ -155,7 +157,9 @@ def _structural(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> 
     return rec.native(function, *args, **kwargs)
 
 
-rule(slice, types.MethodType, types.CellType, types.MappingProxyType, staticmethod, classmethod)(_structural)
+rule(property.__init__, slice, types.MethodType, types.CellType, types.MappingProxyType, staticmethod, classmethod)(
+    _structural
+)
 
 
 @rule(super)

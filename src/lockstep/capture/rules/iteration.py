@@ -14,7 +14,7 @@ from lockstep.capture.interpreter.iterators import KEYS, VALUES, Count, DictIter
 from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.pure import derive, pinned
-from lockstep.capture.recording import Recording
+from lockstep.capture.recording import LONG_LOOP, Recording
 from lockstep.capture.registry import FINDERS, Break, Rule, methods, redirect, rule
 from lockstep.capture.rules.calls import call_special
 from lockstep.capture.values import SCALARS, c_function, type_slot
@@ -69,6 +69,8 @@ FINDERS.append(_self_iterating_rule)
 def _next(rec: Recording, _: Any, iterator: Any, default: Any = MISSING) -> Any:
     if default is not MISSING:
         return rec.call(prelude.next_or, (iterator, default))
+    if rec.lessons and rec.frames and rec.frames[-1].code.is_user and (rec.where(), LONG_LOOP) in rec.lessons:
+        raise Break(LONG_LOOP)
     kind = type(iterator)
     if kind is machine.Generator:
         return rec.call(machine.resume, (iterator, None))

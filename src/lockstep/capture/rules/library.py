@@ -6,21 +6,25 @@ import contextvars
 import functools
 import importlib
 import logging
+import random
 import re
 import sys
 import threading
+import types
 import warnings
 import weakref
 from typing import Any
 
-from lockstep.capture.contents import fetch
+from lockstep.capture.contents import fetch, lookup
 from lockstep.capture.interpreter import prelude, primitives
+from lockstep.capture.interpreter.decode import decode
 from lockstep.capture.interpreter.frames import call_from, callers, handled_exception
 from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.pure import data, derive, pinned, query
-from lockstep.capture.recording import Effect, Recording
+from lockstep.capture.recording import Effect, Lesson, Recording
 from lockstep.capture.registry import Break, redirect, rule, type_rule
+from lockstep.capture.steps import call_template
 from lockstep.capture.values import is_constant
 
 
@@ -39,6 +43,9 @@ def emit(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> None:
 def _print(rec: Recording, _: Any, *values: Any, file: Any = None, **options: Any) -> Any:
     if not all(type(value) is str for value in values):
         return rec.call(prelude.with_texts, (print, *values), {"file": file, **options})
+    writer = lookup(rec, type(file), "write")
+    if type(writer) is types.FunctionType and decode(writer.__code__, writer.__globals__).is_user:
+        return rec.call(prelude.print_to, (file, values), options)  # the step may go on to read what this writes
     if file is None:
         file = rec.call(getattr, (rec.fixed(sys), "stdout"))
     if id(file) not in rec.outside and file is not None:
@@ -111,7 +118,9 @@ def _cached(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise Break(f"the cache of {function.__name__}() is new or keeps nothing")
     if any(map(rec.is_heavy, (*args, *kwargs.values()))):
         raise Break(f"the cached function {function.__name__}() is passed a tensor")
-    rec.fix(function)
+    for each in (function, *args, *kwargs.values()):
+        if id(each) in rec.outside and type(each) is not tuple:
+            rec.fix(each)  # for another object it would miss, and run early
     return query(rec, function, *args, **kwargs)
 
 
@@ -132,6 +141,39 @@ def _current_exception(rec: Recording, function: Any) -> Any:
     if function is sys.exception:
         return error
     return (None,) * 3 if error is None else (type(error), error, rec.call(getattr, (error, "__traceback__")))
+
+
+_DRAWS = (
+    "random uniform randint randrange getrandbits gauss normalvariate betavariate expovariate triangular _randbelow"
+)
+_DRAWN: Lesson = None, "a branch on a random number"
+
+
+def _clone(source: random.Random) -> random.Random:
+    clone = random.Random(0)
+    clone.setstate(source.getstate())
+    return clone
+
+
+@rule(*(getattr(random.Random, name) for name in _DRAWS.split()))
+def _draw(rec: Recording, method: Any, source: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The guards draw from a copy of the generator, so that a miss changes nothing. The real draw is an effect."""
+    if type(source) is not random.Random or id(source) not in rec.outside or _DRAWN in rec.lessons:
+        raise Break(f"it draws from a {type(source).__name__}, and what follows depends on the result")
+    args, kwargs = pinned(rec, args), pinned(rec, kwargs)
+    if (id(source), "draws") not in rec.memo:
+        clone = rec.bind("{1}({0})", (rec.outside[id(source)], _clone), "{0}")
+        rec.memo[id(source), "draws"] = clone, clone
+    value = rec.write(method, source, *args, **kwargs)
+    # Naming the previous draw keeps the draws in order, however the guards are grouped.
+    clone, previous = rec.memo[id(source), "draws"]
+    operands = method, clone, *args, *kwargs.values(), previous
+    ref = rec.bind(call_template(len(args) + 1, list(kwargs)), operands, f"{{1}}.{method.__name__}()")
+    rec.memo[id(source), "draws"], rec.script.risk = (clone, ref), _DRAWN
+    return rec.track(ref, value)
+
+
+redirect(random.Random.choice, prelude.choose)
 
 
 @rule(weakref.ref)

@@ -9,16 +9,23 @@ import torch
 
 from lockstep import torch_private
 from lockstep.capture.contents import items_of
+from lockstep.capture.recording import LONG_LOOP
 from lockstep.capture.registry import Break, rule
 from lockstep.capture.tensors.operations import record
 from lockstep.capture.tensors.recording import TensorRecording
+
+_MOST_ROUNDS = 17  # of a loop around `backward` in one trace; fewer are taken for gradient accumulation
 
 
 @rule(torch.autograd.backward)
 def _backward(rec: TensorRecording, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     for leaf in _leaves(rec, tensors):
         rec.entry_grad(leaf)
-    return record(rec, backward, tensors, *args, **kwargs)
+    record(rec, backward, tensors, *args, **kwargs)
+    key = rec.where(), "rounds"
+    rec.memo[key] = rec.memo.get(key, 0) + 1
+    if rec.memo[key] == _MOST_ROUNDS and rec.may_resume and (None, LONG_LOOP) not in rec.lessons:
+        rec.spoil(LONG_LOOP, (None, LONG_LOOP))
 
 
 @rule(torch.autograd.grad)
@@ -48,6 +55,7 @@ def _leaves(rec: TensorRecording, roots: Any) -> list[torch.Tensor]:
         if any(getattr(leaf, hooks) for hooks in torch_private.TENSOR_HOOKS):
             raise Break("backward runs a hook on a tensor")
     rec.unhooked.update((id(leaf), rec.outside[id(leaf)]) for leaf in leaves if id(leaf) in rec.outside)
+    rec.thawed = None
     return leaves
 
 

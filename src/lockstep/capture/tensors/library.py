@@ -15,7 +15,7 @@ from lockstep.capture.pure import derive, pinned, query
 from lockstep.capture.registry import FINDERS, Break, Rule, name_of, rule
 from lockstep.capture.tensors.recording import TensorRecording
 
-_OPAQUE_PUBLIC = ("torch.utils.checkpoint", "torch.utils.data", "torch.serialization", "torch.random")
+_OPAQUE_PUBLIC = ("torch.utils.checkpoint", "torch.utils.data.dataloader", "torch.serialization", "torch.random")
 _OPAQUE = (*torch_private.OPAQUE_MODULES, *_OPAQUE_PUBLIC)
 
 # The machine stays the same while the process runs, and thread hooks are guarded for every segment.

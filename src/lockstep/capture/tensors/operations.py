@@ -107,7 +107,7 @@ def record(rec: TensorRecording, target: Any, /, *args: Any, **kwargs: Any) -> A
     """Make a call for real and add it to the trace."""
     name = target.__name__
     if rec.lessons and (rec.where(), name) in rec.lessons:
-        raise Break(f"{name}() raises an exception here, or gives something other than ordinary tensors")
+        raise Break(rec.lessons[rec.where(), name])
     if rec.lessons and (reason := rec.lessons.get((rec.where(), REFUSED))):
         raise Break(reason)
     runtime_numbers = takes_runtime_numbers(target)
@@ -162,8 +162,8 @@ def _operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any
         rec.answers.pop(rec.variable(args[0]), None)
     elif name in _CHANGE_METADATA and args:
         rec.variable(args[0])
-        if name == "requires_grad_" and args[0].requires_grad is (*args, *kwargs.values(), True)[1]:
-            return args[0]
+        if name == "requires_grad_":
+            return _set_requires_grad(rec, args[0], pinned(rec, (*args, *kwargs.values(), True)[1]))
         raise Break(f"{name}() changes more than the values of a tensor from outside")
     # C++ would take these tensors' values unseen.
     if name in ("__getitem__", "__setitem__"):
@@ -180,6 +180,17 @@ def _operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any
         for getter in torch_private.CONVOLUTION_SETTINGS if name in _CONVOLUTIONS else torch_private.ATTENTION_SETTINGS:
             rec.setting(getter)
     return record(rec, function, *args, **kwargs)
+
+
+def _set_requires_grad(rec: TensorRecording, tensor: torch.Tensor, wanted: bool) -> torch.Tensor:
+    """On an input, this is a node for the sake of the calls after it, and an effect for the sake of the real tensor."""
+    setter = torch.Tensor.requires_grad_
+    if tensor.requires_grad is not wanted:
+        record(rec, setter, tensor, wanted)
+        rec.defer(setter, tensor, wanted)
+        if wanted and not rec.variable(tensor).type.requires_grad:
+            rec.thawed = rec.where(), setter.__name__
+    return tensor
 
 
 def _refusal(rec: TensorRecording, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

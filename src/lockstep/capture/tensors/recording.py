@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.capture.interpreter.frames import Frame
+from lockstep.capture.interpreter.decode import Code
+from lockstep.capture.interpreter.frames import FUNCTION, Frame, user_location
 from lockstep.capture.pure import derive
-from lockstep.capture.recording import Lessons
+from lockstep.capture.recording import Lesson, Lessons
 from lockstep.capture.registry import Break, name_of
 from lockstep.capture.steps import EACH, Ref, Step, call_template
 from lockstep.capture.tensors.graph import SIZES_VARY, InputGuard, TraceGraph, is_ordinary, varying_dim
@@ -49,6 +50,7 @@ class TensorRecording(NumberRecording):
         self.answers: dict[TensorVar, dict[tuple[Any, ...], Any]] = {}
         self.grads: dict[TensorVar, TensorVar | None] = {}
         self.outputs: list[Any] = []
+        self.thawed: Lesson | None = None  # where an input began to require grad, if no backward has followed
         self.earlier_nodes: set[Any] = set()  # of autograd, built before the segment
         self.unhooked: dict[int, Ref] = {}
         self.bare: dict[int, Ref] = {}
@@ -80,7 +82,13 @@ class TensorRecording(NumberRecording):
                 self.settings[getter, *args] = value
                 self.defer(setter, *args, value)
 
-    close = log_settings
+    def close(self) -> None:
+        self.log_settings()
+        for tensor, var, leaf in self.inputs:  # an effect makes this change, so the program must not
+            if leaf and tensor.is_leaf and tensor.requires_grad != var.type.requires_grad:
+                self.add_call(torch.Tensor.requires_grad_, (var, var.type.requires_grad), {}, var)
+        if self.thawed:  # the program's results would have no autograd graph back to that input
+            self.spoil("an input starts to require grad, and backward is not in the same graph", self.thawed)
 
     def mode(self) -> Mode:
         if self.current_mode is None:
@@ -125,6 +133,7 @@ class TensorRecording(NumberRecording):
         return variables[key]
 
     def add_call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        self.busy.update([frame.code for frame in self.frames])
         self.nodes.append(Call(target, args, kwargs, result, self.mode(), self.here()))
         if self.varying_tensors:
             used = list(variables_in((args, tuple(kwargs.values()))))
@@ -192,6 +201,13 @@ class TensorRecording(NumberRecording):
         if not dims and tensor.ndim and SIZES_VARY in self.lessons:
             dims = [dim for dim in range(tensor.ndim) if varying_dim(ref, dim) in self.lessons]
         return tuple(dim for dim in dims if tensor.shape[dim] > 1)
+
+    def idle_callers(self) -> list[tuple[Code, Lesson]]:
+        return [
+            (frame.code, (user_location(self.frames[:depth]), frame.code.title))
+            for depth, frame in enumerate(self.frames)
+            if depth and frame.state == FUNCTION and not frame.code.is_own and frame.code not in self.busy
+        ]
 
     def is_heavy(self, value: Any) -> bool:
         return issubclass(type(value), torch.Tensor)

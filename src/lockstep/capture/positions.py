@@ -1,0 +1,76 @@
+"""The cache of segments at one place in the code, and the policy for recording another there."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lockstep.capture.recording import BRANCH, PINNED, Lesson
+from lockstep.capture.segment import Segment
+
+MOST_VARIANTS = 64
+RECORDINGS = 8  # in different calls, before a position backs off
+HITS_PER_RECORDING = 16  # earn one more
+EAGER_CALLS_PER_RECORDING = 500  # and so do these, in case things have settled
+
+
+class Position:
+    """Variants are in order of use, latest first. The list is replaced and never changed, so threads need no lock."""
+
+    def __init__(self) -> None:
+        self.variants: list[Segment] = []
+        self.credit: float = RECORDINGS
+        self.latest_call = 0  # to record here
+        self.recorded_in_call = 0
+        self.latest_reason = ""
+        self.misfit = ""  # why a program last turned down sizes that its guards let through
+
+    def hit(self, segment: Segment) -> None:
+        segment.hits += 1
+        self.credit += 1 / HITS_PER_RECORDING
+        if self.variants[:1] != [segment]:
+            self.add(segment)
+
+    def add(self, segment: Segment) -> None:
+        self.variants = [segment, *(each for each in self.variants if each is not segment)][:MOST_VARIANTS]
+
+    def drop(self, segment: Segment) -> None:
+        """Forget a variant that a lesson has made obsolete, at no cost to the position."""
+        self.variants = [each for each in self.variants if each is not segment]
+        self.credit += 1
+
+    def start_again(self) -> None:
+        self.credit, self.variants, self.recorded_in_call = RECORDINGS, [], 0
+
+    def may_record(self, call: int) -> bool:
+        """A loop passes one position many times in a call, with a variant for each layer at worst."""
+        self.credit = min(self.credit, RECORDINGS)
+        if call == self.latest_call:
+            return self.recorded_in_call < MOST_VARIANTS
+        if self.credit < 1:
+            self.credit += 1 / EAGER_CALLS_PER_RECORDING
+            return False
+        return True
+
+    def recorded(self, call: int) -> None:
+        if call != self.latest_call:
+            self.credit, self.latest_call, self.recorded_in_call = self.credit - 1, call, 0
+        self.recorded_in_call += 1
+
+    def diagnose(self, failed_checks: Any, roots: tuple[Any, ...], lessons: dict[Lesson, str]) -> tuple[str, Any]:
+        """Why no variant fits, and the lesson to learn if that keeps happening. Varying sizes are learned at once."""
+        if failed_checks:
+            where = failed_checks[-1][0]
+            return f"{BRANCH} at {where} went another way", (where, BRANCH)
+        scripts = [segment.script for segment in self.variants[:4]]
+        failures = [script.first_failure(*roots) for script in scripts]
+        if None in failures or not failures:
+            return self.misfit or "first seen", None
+        script, nearest = max(zip(scripts, filter(None, failures), strict=True), key=lambda pair: pair[1].position)
+        step = nearest.step
+        # A size is often pinned as a number before its tensor is checked.
+        resized = script.first_failure(*roots, ignoring=PINNED) if step.label == PINNED else nearest
+        if resized and not lessons.keys() >= set(resized.lessons):
+            lessons.update(dict.fromkeys(resized.lessons, ""))
+            self.variants = [each for each in self.variants if each.run is not None]
+        reason = nearest.text + (f" (read at {step.where})" if step.where else "")
+        return reason, (step.where, step.describe()) if step.label == PINNED else script.risk
