@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SWEEP := LOCKSTEP_STRICT=1 PYTHONPATH=tests $(BIN)/python -m
+SWEEP := LOCKSTEP_STRICT=1 LOCKSTEP_CACHE_MB=0 PYTHONPATH=tests $(BIN)/python -m
 
 .PHONY: demo test gate sweep-operators sweep-models sweep-large
 
