@@ -20,7 +20,7 @@ def _aten(trace: Trace) -> Program:
 def _fuse(trace: Trace) -> Program:
     from lockstep.program import pipeline
 
-    return pipeline.compile_trace(trace, pipeline.compile_for_cpu)
+    return pipeline.compile_through_cache(trace)
 
 
 _BY_NAME: dict[str, Backend] = {"eager": _eager, "aten": _aten, "fuse": _fuse}

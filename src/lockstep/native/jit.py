@@ -6,14 +6,18 @@ import itertools
 import threading
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from lockstep.cache import store
 from lockstep.errors import Unsupported
 from lockstep.native import symbols
 from lockstep.native.ir import Module
 
+_OWN_SOURCE = Path(__file__).read_text(encoding="utf-8")
 _lock = threading.RLock()
 _library_numbers = itertools.count()
 
@@ -74,6 +78,16 @@ def assembly(module: Module, target: Target) -> str:
         return str(_machine(target).emit_assembly(_optimised(module, target)))
 
 
+def _object_code(module: Module) -> bytes:
+    """The key is the IR itself and this file, which sets the passes. Addresses are filled in later, by linking."""
+    key = store.key_of(repr((host(), llvm.llvm_version_info, llvmlite.__version__)), _OWN_SOURCE, str(module))
+    code = store.read(store.CODE, key)
+    if code is None:
+        code = bytes(_machine(host()).emit_object(_optimised(module, host())))
+        store.write(store.CODE, key, code)
+    return code
+
+
 class Library:
     """A module's machine code, which stays loaded while this object lives."""
 
@@ -88,7 +102,7 @@ class Library:
         for name in module.functions:
             builder.export_symbol(name)
         with _lock:
-            builder.add_object_img(_machine(host()).emit_object(_optimised(module, host())))
+            builder.add_object_img(_object_code(module))
             self._loaded = builder.link(_engine(), f"lockstep{next(_library_numbers)}")
 
     def address(self, name: str) -> int:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
+from lockstep.cache.programs import Slot
 from lockstep.errors import Unsupported
 from lockstep.fuse.fusion import fuse
 from lockstep.graph.ir import CPU, Graph
@@ -32,21 +34,42 @@ _log = logging.getLogger("lockstep.compile")
 PASSES: tuple[Callable[[Graph], Graph], ...] = (prune, scatter_in_place, prune, inline, prune, fuse)
 
 
-def compile_trace(trace: Trace, compiler: Compiler) -> Program:
-    """A trace whose sizes can't be kept symbolic is compiled for the recorded ones."""
+def compile_through_cache(trace: Trace) -> Program:
+    """The `fuse` backend. A trace whose backward is called later is always lowered, to build its autograd nodes."""
+    slot = Slot(trace, routines.vector_bits(), bool(routines.bernoulli()))
+    if (stored := _timed(slot.load)) is not None:
+        return_freed_pages()
+        return _assemble(stored, stored.graph)
+
+    def compile_and_keep(lowered: Lowered) -> Program:
+        graph = _optimise(lowered)
+        program = _assemble(lowered, graph)
+        _timed(slot.save, replace(lowered, graph=graph))
+        return program
+
+    return compile_trace(trace, compile_for_cpu, compile_and_keep)
+
+
+def compile_trace(trace: Trace, compiler: Compiler, whole: Compiler | None = None) -> Program:
+    """A trace whose sizes can't be kept symbolic is compiled for the recorded ones.
+
+    `whole` stands in for `compiler` where the trace becomes a single graph.
+    """
+
+    def finish(lowered: Lowered) -> Program:
+        if lowered.pending is None:
+            return (whole or compiler)(lowered)
+        return DifferentiableProgram(trace, lowered, compiler)
+
     try:
         if trace.varying:
             try:
-                return _compile(trace, _timed(lower_symbolically, trace), compiler)
+                return finish(_timed(lower_symbolically, trace))
             except (Unsupported, Undecided) as error:
                 _log.info("compiling for fixed sizes: %s", error)
-        return _compile(trace, _timed(lower, trace), compiler)
+        return finish(_timed(lower, trace))
     finally:
         return_freed_pages()
-
-
-def _compile(trace: Trace, lowered: Lowered, compiler: Compiler) -> Program:
-    return compiler(lowered) if lowered.pending is None else DifferentiableProgram(trace, lowered, compiler)
 
 
 def compile_for_aten(lowered: Lowered) -> Program:
@@ -54,11 +77,19 @@ def compile_for_aten(lowered: Lowered) -> Program:
 
 
 def compile_for_cpu(lowered: Lowered) -> Program:
+    return _assemble(lowered, _optimise(lowered))
+
+
+def _optimise(lowered: Lowered) -> Graph:
     _require_cpu(lowered.graph)
     graph = _timed(skip_ignored_rows, lowered.graph)
     graph = _timed(decompose, graph, () if routines.bernoulli() else ("bernoulli_", "bernoulli"))
     for each in PASSES:
         graph = _timed(each, graph)
+    return graph
+
+
+def _assemble(lowered: Lowered, graph: Graph) -> Program:
     if lowered.signature is None:
         return _timed(NativeProgram, lowered, graph)
     pools = [ResultPool() for _ in graph.outputs]
