@@ -7,6 +7,8 @@ import torch
 from operators.against_eager import EagerRaises, agree, with_backward
 from torch.nn import functional
 
+import lockstep
+
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 EVERY = (*FLOATS, *INTEGERS, torch.bool)
@@ -22,6 +24,7 @@ UNARY = by_name(
     "hardswish silu mish softplus elu selu celu logsigmoid nan_to_num isnan isinf isposinf isneginf logical_not square "
     "bitwise_not hardsigmoid logit"
 ) | {
+    "gelu": lambda x: functional.gelu(x.clamp(max=6e4)),  # at infinity, eager's two kernels disagree
     "tanh gelu": lambda x: functional.gelu(x, approximate="tanh"),
     "threshold": lambda x: functional.threshold(x, 0.1, -2),
     "clamp": lambda x: x.clamp(0.1, 3),
@@ -153,3 +156,54 @@ def test_variance_of_huge_and_tiny_values():
 def test_an_invalid_case_is_not_a_pass():
     with pytest.raises(EagerRaises):
         agree(torch.bitwise_not, torch.ones(2))
+
+
+@pytest.mark.parametrize(("function", "limit"), [(torch.exp, 87), (torch.tanh, 11), (torch.erf, 5)])
+def test_inlined_functions_are_within_three_roundings(function, limit):
+    x = torch.cat([torch.linspace(-limit, limit, 400_001), torch.logspace(-30, 0, 1000)])
+    compiled = lockstep.compile(lambda x: function(x))
+    compiled(x)
+    actual, exact = compiled(x), function(x.double())
+    assert lockstep.stats(compiled).kernels == 1
+    spacing = (actual.abs().nextafter(torch.tensor(math.inf)) - actual.abs()).double()
+    assert ((actual - exact).abs() <= 3 * spacing).all()
+
+
+WITH_NUMBERS = {
+    "arithmetic": lambda x, n: (x + n, n - x, x * n, x / n, torch.add(x, x, alpha=n)),
+    "comparisons": lambda x, n: (x < n, x == n, x >= n),
+    "clamp_min": lambda x, n: x.clamp_min(n),
+    "clamp": lambda x, n: x.clamp(max=n),
+    "masked_fill": lambda x, n: x.masked_fill(x > 2, n),
+    "addcmul": lambda x, n: x.addcmul(x, x, value=n),
+}
+
+
+@pytest.mark.parametrize("name", WITH_NUMBERS)
+@pytest.mark.parametrize(
+    ("dtype", "numbers"),
+    [
+        (torch.uint8, [2, 2, 3, 300, -1]),
+        (torch.int32, [2, 2, 3, 1 << 33]),
+        (torch.float16, [0.5, 0.5, 2.0, 1e5, math.nan]),
+    ],
+    ids=["uint8", "int32", "float16"],
+)
+def test_a_run_time_number_that_the_dtype_cannot_hold(name, dtype, numbers):
+    def outcome(function, number):
+        try:
+            return function(torch.arange(64).to(dtype), torch.tensor(number))
+        except RuntimeError as error:
+            return str(error).partition("\n")[0]
+
+    def function(x, number):
+        return WITH_NUMBERS[name](x, number.item())
+
+    compiled = lockstep.compile(function)
+    for place, number in enumerate(numbers):
+        actual, expected = outcome(compiled, number), outcome(function, number)
+        if isinstance(expected, str):
+            assert actual == expected
+        else:
+            torch.testing.assert_close(actual, expected, equal_nan=True)
+        assert place != 2 or lockstep.stats(compiled).kernels

@@ -16,28 +16,24 @@ _EXP_TAIL = (0.499999934, 0.166665201, 0.0416683942, 0.00836878055, 0.0013814466
 _LN2_HIGH = 0.693145751953125  # has so few bits that its product with an exponent is exact
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 
-# Each is x * P(x^2) / Q(x^2) up to the limit, past which float32 rounds it to 1. The error is under 4e-7.
-_ODD_RATIONALS = {
-    "erf": (
-        3.92,
-        (1.12837911, 0.190406486, 0.0527487211, 0.00376561726, 0.00028488267, 2.0500861e-06),
-        (1.0, 0.502076089, 0.114109114, 0.0149692167, 0.00116253551, 3.80917008e-05),
-    ),
-    "tanh": (
-        9.02,
-        (1.0, 0.133797139, 0.00349402986, 2.05834021e-05, 1.33189664e-08),
-        (1.0, 0.467130303, 0.0258710552, 0.000328308495, 7.7619751e-07),
-    ),
-}
+# log(1 - erf(x)) / x. Past the limits, float32 rounds each function to 1.
+_LOG_ERFC = (
+    -1.12837923,
+    -0.636615157,
+    -0.10282924,
+    0.0193799306,
+    -0.000309212657,
+    -0.00116146496,
+    0.000343519932,
+    -3.48208232e-05,
+)
+_ERF_LIMIT, _TANH_LIMIT = 3.95, 10.0
 _SLEEF_ACCURACY = {"hypot": "_u05", "erfc": "_u15", "fmod": ""}
 
 
 def evaluate(name: str, args: Sequence[Reg], vector_bits: int) -> Reg:
-    if args[0].type.element == F32.element:
-        if name == "exp":
-            return _exp(args[0])
-        if name in _ODD_RATIONALS:
-            return _odd_rational(args[0], *_ODD_RATIONALS[name])
+    if args[0].type.element == F32.element and name in _INLINED:
+        return _INLINED[name](args[0])
     return _library(name, args, vector_bits)
 
 
@@ -48,34 +44,55 @@ def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
     return total
 
 
-def _within(x: Reg, low: float, high: float) -> Reg:
-    """Clamp, letting NaN through."""
-    x = (x < low).select(x.like(low), x)
-    return (x > high).select(x.like(high), x)
+def _at_most(x: Reg, limit: float) -> Reg:
+    """NaN is let through."""
+    return (x > limit).select(x.like(limit), x)
+
+
+def _reduced(x: Reg) -> tuple[Reg, Reg]:
+    """The integer n and the small r for which e^x = 2^n * e^r."""
+    rounded = x.intrinsic("fmuladd", 1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    r = n.intrinsic("fmuladd", _LN2_HIGH - math.log(2), n.intrinsic("fmuladd", -_LN2_HIGH, x))
+    return rounded.cast("bitcast", I32) - rounded.like(_ROUNDER).cast("bitcast", I32), r
+
+
+def _power_of_two(biased: Reg) -> Reg:
+    return (biased << 23).cast("bitcast", F32)
 
 
 def _exp(x: Reg) -> Reg:
-    """e^x = 2^n * e^r, with 2^n applied in two halves so that results overflow and fade out as they should.
+    """2^n is applied in two halves, so that results overflow and fade out as they should.
 
     Arguments that give zero skip the arithmetic, since an underflow is slow on many CPUs and masks make them common.
     """
     vanishes = x < -103.98
-    x = vanishes.select(x.like(0), (x > 89.0).select(x.like(89.0), x))
-    rounded = x.intrinsic("fmuladd", 1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
-    r = n.intrinsic("fmuladd", _LN2_HIGH - math.log(2), n.intrinsic("fmuladd", -_LN2_HIGH, x))
-    result = _polynomial(r, (1.0, 1.0, *_EXP_TAIL))
-    biased = rounded.cast("bitcast", I32) - (rounded.like(_ROUNDER).cast("bitcast", I32) - 2 * 127)
+    n, r = _reduced(vanishes.select(x.like(0), _at_most(x, 89.0)))
+    biased = n + 2 * 127
     half = biased >> 1
-    for exponent in (half, biased - half):
-        result = result * (exponent << 23).cast("bitcast", F32)
+    result = _polynomial(r, (1.0, 1.0, *_EXP_TAIL)) * _power_of_two(half) * _power_of_two(biased - half)
     return vanishes.select(x.like(0), result)
 
 
-def _odd_rational(x: Reg, limit: float, above: Sequence[float], below: Sequence[float]) -> Reg:
-    square = x * x
-    ratio = _within(x * _polynomial(square, above) / _polynomial(square, below), -1, 1)
-    return (square > limit * limit).select(x.like(1).intrinsic("copysign", x), ratio)
+def _moderate_expm1(x: Reg) -> Reg:
+    """For arguments that are far from overflow."""
+    n, r = _reduced(x)
+    scale = _power_of_two(n + 127)
+    return (r * r).intrinsic("fmuladd", _polynomial(r, _EXP_TAIL), r).intrinsic("fmuladd", scale, scale - 1)
+
+
+# A rational function would be as fast, but is several roundings off near 1, where models go on to take 1 - y.
+def _tanh(x: Reg) -> Reg:
+    grown = _moderate_expm1(_at_most(x.intrinsic("fabs"), _TANH_LIMIT) * 2)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def _erf(x: Reg) -> Reg:
+    size = _at_most(x.intrinsic("fabs"), _ERF_LIMIT)
+    return _moderate_expm1(size * _polynomial(size, _LOG_ERFC)).intrinsic("copysign", x)
+
+
+_INLINED = {"exp": _exp, "tanh": _tanh, "erf": _erf}
 
 
 def _library(name: str, args: Sequence[Reg], vector_bits: int) -> Reg:

@@ -43,9 +43,9 @@ def lerp(start: Term, end: Term, weight: Term) -> Term:
 def converted(out: Emitter, value: Operand, dtype: torch.dtype) -> Term:
     """A value to fill with. Eager raises if a number, or a 0-dim tensor that stands for one, overflows the dtype.
 
-    A float32 is not checked: that would add a kernel to most attention masks, to catch numbers beyond 3e38.
+    Wide floats are not checked: that would add a kernel to most attention masks, to catch numbers beyond 3e38.
     """
-    narrow = dtype not in (torch.bool, torch.float32, torch.float64)
+    narrow = dtype not in (torch.bool, torch.bfloat16, torch.float32, torch.float64)
     if narrow and isinstance(value, Term) and not value.shape and value.dtype not in (dtype, torch.bool):
         info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
         number = value.to(torch.float64)
@@ -204,6 +204,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "lgamma": partial(apply, "lgamma"),
 }
 _FLAGS = {"leaky_relu_backward": 3, "elu_backward": 4}  # positions of bools that choose a formula
+_WRAP_NUMBERS = ("add", "sub", "rsub", "mul")  # any other operator raises if a number doesn't fit the tensor's dtype
 
 
 def _computing(out: Emitter, *operands: Any) -> torch.dtype:
@@ -214,18 +215,22 @@ def _computing(out: Emitter, *operands: Any) -> torch.dtype:
     return computing_dtype(torch.promote_types(out.dtype, promoted_dtype(*tensors)))
 
 
-def _by_formula(formula: Callable[..., Any], flag: int | None, out: Emitter, *args: Any, **kwargs: Any) -> Any:
+def _by_formula(name: str, out: Emitter, *args: Any, **kwargs: Any) -> Any:
     dtype = _computing(out, *args)
 
-    def convert(operand: Any) -> Any:
-        return operand if operand is None or isinstance(operand, str) else as_term(operand, dtype)
+    def convert(operand: Any, place: int | str) -> Any:
+        if operand is None or isinstance(operand, str) or place == _FLAGS.get(name):
+            return operand
+        if isinstance(operand, Term) and operand.weak and not (name in _WRAP_NUMBERS and place in (0, 1)):
+            converted(out, operand, out.dtype)
+        return as_term(operand, dtype)
 
-    operands = [operand if place == flag else convert(operand) for place, operand in enumerate(args)]
-    return formula(*operands, **{name: convert(operand) for name, operand in kwargs.items()})
+    operands = [convert(operand, place) for place, operand in enumerate(args)]
+    return _FORMULAS[name](*operands, **{key: convert(operand, key) for key, operand in kwargs.items()})
 
 
-for _name, _formula in _FORMULAS.items():
-    rule(_name)(partial(_by_formula, _formula, _FLAGS.get(_name)))
+for _name in _FORMULAS:
+    rule(_name)(partial(_by_formula, _name))
 rule("nan_to_num")(_nan_to_num)
 
 
