@@ -1,3 +1,14 @@
 import os
 
+import pytest
+
 os.environ["LOCKSTEP_STRICT"] = "1"  # a fault inside Lockstep fails the test instead of falling back to eager
+os.environ["LOCKSTEP_CACHE_MB"] = "0"  # no test sees another's programs, or the user's
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """Turns the disk cache on, in an empty folder."""
+    monkeypatch.delenv("LOCKSTEP_CACHE_MB")
+    monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "entries"

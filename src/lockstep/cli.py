@@ -16,12 +16,13 @@ _EXIT_CODES = {"passed": 0, "failed": 1, "bad input": 2, "interrupted": 130}
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="lockstep", description="Test the Lockstep compiler on a model before trusting it.", allow_abbrev=False
+        prog="lockstep", description="Test the Lockstep compiler on a model, or manage its cache.", allow_abbrev=False
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for name, add_options, summary in (
         ("converge", _converge_options, "train eagerly and compiled from one seed, and compare the loss curves"),
         ("bench", _bench_options, "measure speed, start-up, memory and accuracy against eager and torch.compile"),
+        ("cache", _cache_options, "show or empty the disk cache of compiled programs"),
     ):
         add_options(commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False))
     options = parser.parse_args(argv)
@@ -117,6 +118,18 @@ def _bench(options: argparse.Namespace) -> str:
         update=options.update,
     )
     return bench(settings, options.out)
+
+
+def _cache_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_cache)
+    parser.add_argument("action", choices=("info", "clear"))
+
+
+def _cache(options: argparse.Namespace) -> str:
+    from lockstep.tools import cache
+
+    print(cache.info() if options.action == "info" else cache.clear())
+    return "passed"
 
 
 def _shared_options(parser: argparse.ArgumentParser, backend_help: str) -> None:

@@ -1,1 +1,1 @@
-"""The commands that test the compiler on a model: `converge`, `bench` and `verify`. They use only its results."""
+"""The commands: `converge`, `bench` and `verify` test the compiler on a model, and `cache` manages its files."""

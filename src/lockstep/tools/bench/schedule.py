@@ -90,6 +90,7 @@ def measure(source: Source, plan: Plan, logs: Path, announce: Callable[[str], No
 
 def _start(job: Job, cache: str, timeout: float, logs: Path, kind: Callable[[Job], Any]) -> Process:
     environment = {name: os.path.join(cache, name) for name in _CACHES} | {"PYTHONUNBUFFERED": "1"}
+    environment["LOCKSTEP_CACHE_MB"] = ""  # a warm start needs the cache on
     if job.runner in (runners.TUNED, runners.TORCH_COMPILE) and (allocator := tcmalloc()):
         environment["LD_PRELOAD"] = f"{allocator} {os.environ.get('LD_PRELOAD', '')}".strip()
     log = logs / (re.sub(r"[^\w.]+", "-", f"{job.source.name} {job.runner}") + ".log")

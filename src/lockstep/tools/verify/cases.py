@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -23,10 +23,12 @@ from lockstep.trace.ir import (
     Number,
     NumberVar,
     Program,
+    Query,
     TensorType,
     TensorVar,
     Trace,
     Var,
+    variables_in,
 )
 from lockstep.trace.replay import Replay
 
@@ -132,24 +134,14 @@ def _reads(nodes: Sequence[Node]) -> list[Var]:
         match node:
             case Call():
                 operands += (node.args, tuple(node.kwargs.values()))
-            case Item():
+            case Item() | Query():
                 operands.append(node.tensor)
             case Arithmetic():
                 operands.append(node.args)
             case Check():
                 operands.append(node.number)
-    return list(dict.fromkeys(_variables(operands)))
+    return list(dict.fromkeys(variables_in(operands)))
 
 
 def _results(nodes: Sequence[Node]) -> list[Var]:
-    return list(dict.fromkeys(_variables([node.result for node in nodes if not isinstance(node, Check)])))
-
-
-def _variables(template: Any) -> Iterator[Var]:
-    if isinstance(template, TensorVar | NumberVar):
-        yield template
-    elif isinstance(template, slice):
-        yield from _variables((template.start, template.stop, template.step))
-    elif isinstance(template, tuple | list):
-        for part in template:
-            yield from _variables(part)
+    return list(dict.fromkeys(variables_in([node.result for node in nodes if not isinstance(node, Check)])))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -12,12 +13,13 @@ from lockstep.fuse.ir import Launch
 from lockstep.fuse.text import kernel_name
 from lockstep.graph import run
 from lockstep.graph.ir import Node, Op, Value
+from lockstep.program import pipeline
 from lockstep.program.aten import AtenProgram
 from lockstep.program.native import NativeProgram
 from lockstep.tools.verify import compare, script
 from lockstep.tools.verify.cases import Case
 from lockstep.tools.verify.errors import Mismatch
-from lockstep.trace.ir import Backend, Call, Program
+from lockstep.trace.ir import Backend, Call, Program, Trace
 
 
 def locate(differences: list[str], calls: Sequence[tuple[Case, Program]], backend: Backend) -> Mismatch | None:
@@ -25,15 +27,20 @@ def locate(differences: list[str], calls: Sequence[tuple[Case, Program]], backen
     for case, program in calls:
         if not case.differs_on(program):
             continue
-        if not isinstance(program, AtenProgram | NativeProgram):
+        if backend not in (backends.resolve("aten"), backends.resolve("fuse")):
             return Mismatch(differences, "backend", where=_place(case, _narrowest_window(case, backend)))
-        if isinstance(program, AtenProgram) or case.differs_on(AtenProgram(program.lowered)):
+        if case.differs_on(backends.resolve("aten")(case.trace)):
             stage, name, kernel = "lower", "aten", None
         else:
-            stage, name, kernel = "fuse", "fuse", _first_wrong_kernel(case, program)
-        window = _narrowest_window(case, backends.resolve(name))
+            stage, name, kernel = "fuse", "fuse", _first_wrong_kernel(case)
+        window = _narrowest_window(case, _fuse_afresh if name == "fuse" else backends.resolve(name))
         return Mismatch(differences, stage, kernel, _place(case, window), script.write(case.window(*window), name))
     return None
+
+
+def _fuse_afresh(trace: Trace) -> Program:
+    """A program from the disk cache has no lowered graph to compare with, and trial windows don't belong there."""
+    return pipeline.compile_trace(replace(trace, varying={}), pipeline.compile_for_cpu)
 
 
 def _place(case: Case, window: tuple[int, int]) -> Location:
@@ -62,8 +69,11 @@ def _bisect(shows: Callable[[int], bool], *, shown: int, hidden: int) -> int:
     return shown
 
 
-def _first_wrong_kernel(case: Case, program: NativeProgram) -> str | None:
+def _first_wrong_kernel(case: Case) -> str | None:
     """Fusion keeps the lowered graph's values where it stores them, so those can be compared with ATen's."""
+    program = _fuse_afresh(case.trace)
+    if not isinstance(program, NativeProgram):
+        return None
     stored = {value for node in program.graph.nodes for value in node.defines}
     reference = AtenProgram(program.lowered)
 

@@ -13,7 +13,7 @@ import torch
 
 from lockstep.tools.verify.cases import Case
 from lockstep.trace import tensor_state
-from lockstep.trace.ir import Arithmetic, Call, Check, Item, Mode, Node, NumberVar, TensorVar, Trace
+from lockstep.trace.ir import Arithmetic, Call, Check, Item, Mode, Node, NumberVar, Query, TensorVar, Trace
 from lockstep.trace.numbers import OPERATORS
 
 _SCRIPT = '''\
@@ -87,6 +87,10 @@ class _Printer:
         match node:
             case Item():
                 return f"n{node.result.id} = t{node.tensor.id}.item()"
+            case Query():
+                keyword = "memory_format=" if node.method == "is_contiguous" else ""
+                args = [keyword + self.expression(arg) for arg in node.args]
+                return f"n{node.result.id} = t{node.tensor.id}.{node.method}({', '.join(args)})"
             case Arithmetic():
                 return f"n{node.result.id} = {self._name(OPERATORS[node.op])}{self.expression(node.args)}"
             case Check():

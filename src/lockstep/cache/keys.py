@@ -1,0 +1,121 @@
+"""A trace's key: everything that its fused graph depends on. A stale hit would be a silently wrong result."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import sys
+import types
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import torch
+
+from lockstep.cache import store
+from lockstep.cache.codec import Unstorable, operator_name
+from lockstep.errors import Location
+from lockstep.native import jit
+from lockstep.torch_private import Operator
+from lockstep.trace import ir as trace_ir
+from lockstep.trace.ir import Check, NumberVar, TensorType, TensorVar, Trace, Var
+
+_PACKAGE = Path(__file__).parents[1]
+_TRUSTED_FOLDERS = (_PACKAGE, Path(torch.__file__).parent)
+_SPELT_EXACTLY = frozenset(
+    [type(None), type(...), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device, torch.layout]
+) | {torch.memory_format, Location, TensorType, trace_ir.Mode}
+
+
+def _source_digest() -> str:
+    """Lockstep's version number stays the same while its code is being changed."""
+    digest = hashlib.sha256()
+    for path in sorted(_PACKAGE.rglob("*.py")):
+        if path.relative_to(_PACKAGE).parts[0] != "tools":
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+_SOURCE = _source_digest()  # read now, with the code that it stands for
+
+
+def trace_key(trace: Trace, *choices: object) -> str:
+    """`choices` are the caller's own settings. Raises `Unstorable` for a trace that can't be named."""
+    versions = (_SOURCE, sys.version, torch.__version__, torch.version.git_version, llvm.llvm_version_info)
+    return store.key_of(repr((versions, jit.host(), _settings(), choices)), _Speller(trace).spell(trace))
+
+
+def _settings() -> tuple[Any, ...]:
+    """What decides which ATen calls a torch call becomes, or the types and strides of their results."""
+    backends, cuda = torch.backends, torch.backends.cuda
+    return (
+        torch.get_default_dtype(),
+        torch.get_default_device(),
+        torch.get_num_threads(),  # the choice of convolution routine depends on it
+        torch.are_deterministic_algorithms_enabled(),
+        torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
+        torch.is_anomaly_enabled(),
+        backends.cpu.get_cpu_capability(),
+        backends.mkldnn.enabled,
+        backends.mkldnn.deterministic,
+        [getattr(backends.mkldnn, kind).fp32_precision for kind in ("matmul", "conv", "rnn")],
+        cuda.flash_sdp_enabled(),  # these govern attention on the CPU too
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        cuda.fp16_bf16_reduction_math_sdp_allowed(),
+    )
+
+
+class _Speller:
+    """Spells a trace out, with its variables numbered in order of appearance.
+
+    A number's value in the recording is left out unless a check depends on it, so that a job resumed at another
+    step or learning rate finds its program. Values that lowering pinned are kept in the entry.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self._checked = {node.number for node in trace.nodes if isinstance(node, Check)}
+        self._names: dict[Var, str] = {}
+
+    def spell(self, part: Any) -> str:
+        kind = type(part)
+        if kind is TensorVar or kind is NumberVar:
+            return self._names.get(part) or self._introduce(part)
+        if kind in _SPELT_EXACTLY:
+            return repr(part)
+        if kind is tuple or kind is list:
+            return f"{kind.__name__}({','.join(map(self.spell, part))})"
+        if kind is slice:
+            return f"slice{self.spell((part.start, part.stop, part.step))}"
+        if isinstance(part, Mapping):
+            return f"dict{self.spell(list(part.items()))}"
+        if kind.__module__ == trace_ir.__name__:
+            return kind.__name__ + self.spell([getattr(part, field.name) for field in dataclasses.fields(part)])
+        return _function_name(part)
+
+    def _introduce(self, var: Var) -> str:
+        name = self._names[var] = f"v{len(self._names)}"
+        if isinstance(var, TensorVar):
+            return f"{name}:{var.type!r}"
+        return f"{name}:{var.example!r}" if var in self._checked else f"{name}:{type(var.example).__name__}"
+
+
+def _function_name(function: Any) -> str:
+    """Only PyTorch's and Lockstep's own functions are pinned down by a name and the versions in the key."""
+    if isinstance(function, Operator):
+        return operator_name(function)
+    if isinstance(function, types.FunctionType):
+        code = function.__code__
+        if not function.__closure__ and any(Path(code.co_filename).is_relative_to(each) for each in _TRUSTED_FOLDERS):
+            return f"{code.co_filename}:{code.co_firstlineno}:{code.co_qualname}"
+    elif isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
+        if issubclass(torch.Tensor, function.__objclass__):
+            return function.__qualname__
+    elif isinstance(function, types.BuiltinFunctionType):
+        unbound = function.__self__ is None or isinstance(function.__self__, types.ModuleType)
+        if unbound and str(function.__module__).partition(".")[0] == "torch":
+            return f"{function.__module__}.{function.__qualname__}"
+    raise Unstorable(
+        f"it uses {getattr(function, '__qualname__', type(function).__name__)}, which is not PyTorch's own"
+    )
