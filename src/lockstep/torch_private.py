@@ -244,3 +244,22 @@ class SymbolicShapes:
 
         with self._mode, enable_python_dispatcher():
             yield
+
+
+def shares_version(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.is_inference() or second.is_inference():
+        return True
+    before = second._version
+    with torch.autograd._unsafe_preserve_version_counter(first):
+        torch._C._increment_version([first])
+        return second._version != before
+
+
+def dispatch_bits(tensor: torch.Tensor) -> int:
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def lazy_bits() -> int:
+    """The bits that say that a tensor's memory doesn't hold its values: it is negated, conjugated or all zero."""
+    keys = torch._C.DispatchKey
+    return sum(torch._C.DispatchKeySet(key).raw_repr() for key in (keys.Negative, keys.Conjugate, keys.ZeroTensor))

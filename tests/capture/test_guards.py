@@ -152,8 +152,8 @@ def test_a_new_function_or_object_each_call_is_not_a_change():
     assert compare(scenario).last.compilations == 1
 
 
-def test_guards_in_batches_notice_changes_too(monkeypatch):
-    monkeypatch.setattr("lockstep.capture.script._BATCH_FROM", 1)
+def test_guards_as_python_code_notice_changes_too(monkeypatch):
+    monkeypatch.setattr("lockstep.capture.script._TABLE_FROM", 10**6)
     with warnings.catch_warnings(action="ignore"):
         for seed in range(4):
             check_changes(random.Random(seed).choices(CHANGES, k=5), "eager")

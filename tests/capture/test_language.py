@@ -21,8 +21,9 @@ def test_sample(name, period):
     compare.check_sample(compare.SAMPLES[name], period)
 
 
-@pytest.mark.parametrize("period", compare.BREAK_PERIODS)
-def test_generated_programs_under_random_changes_of_state(period):
+@pytest.mark.parametrize(("period", "native"), [(0, True), *((period, False) for period in compare.BREAK_PERIODS)])
+def test_generated_programs_under_random_changes_of_state(period, native, monkeypatch):
+    monkeypatch.setattr("lockstep.capture.script._TABLE_FROM", 1 if native else 10**6)
     replays = sum(compare.check_generated(seed, period) for seed in compare.SEEDS)
     assert replays > len(compare.SEEDS)
 

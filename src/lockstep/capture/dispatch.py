@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,15 +41,15 @@ _compiling = threading.RLock()
 class CallReport:
     """What one call did, and where it has got to."""
 
-    __slots__ = ("breaks", "compiled", "frames", "graphs", "idle", "kernels", "library_calls", "number")
+    # Defaults on the class, since one of these is made for every call.
+    graphs = kernels = library_calls = 0
+    compiled = True
+    frames: list[Frame] | None = None
+    breaks: Sequence[BreakInfo] = ()
+    idle: Sequence[tuple[Position, Segment, list[tuple[Code, Lesson]]]] = ()  # see `Dispatcher._quieten`
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self.graphs = self.kernels = self.library_calls = 0
-        self.breaks: list[BreakInfo] = []
-        self.compiled = True
-        self.frames: list[Frame] | None = None
-        self.idle: list[tuple[Position, Segment, list[tuple[Code, Lesson]]]] = []  # see `_quieten`
 
 
 class _Abort(BaseException):
@@ -98,7 +98,7 @@ class Dispatcher:
         frames = call.frames = state.frames
         machine = Machine(frames)
         if state.cause is not None and len(call.breaks) < MOST_BREAKS_LISTED:
-            call.breaks.append(state.cause)
+            call.breaks = _extended(call.breaks, state.cause)
         if state.function is not None:
             try:
                 machine.apply(state.function, state.args, state.kwargs)
@@ -250,7 +250,7 @@ class Dispatcher:
             segment.recording_seconds, segment.reason = time.perf_counter() - started, reason
             position.add(segment)
         if cause and segment and (callers := rec.idle_callers()) and len(call.idle) < MOST_POSITIONS:
-            call.idle.append((position, segment, callers))
+            call.idle = _extended(call.idle, (position, segment, callers))
         elif cause:
             self.journal.warn(cause, _LEAVES)
         return state
@@ -265,7 +265,7 @@ class Dispatcher:
             groups[next((lesson for code, lesson in callers if code not in self.busy), None)].append(
                 (position, segment)
             )
-        call.idle = []
+        call.idle = ()
         for lesson, members in groups.items():
             causes = list(dict.fromkeys(segment.cause for _, segment in members if segment.cause))
             if lesson and len(causes) >= BREAKS_BEFORE_NATIVE:
@@ -327,6 +327,12 @@ class Dispatcher:
         machine = Machine(first)
         machine.run(len(first) - 1)
         return Suspended(first, None, (), None, None) if first else machine.outcome()
+
+
+def _extended(items: Any, item: Any) -> list[Any]:
+    items = items or []
+    items.append(item)
+    return items
 
 
 def _start_of(first: Any, args: Any) -> Location | None:

@@ -27,7 +27,8 @@ class Position:
     def hit(self, segment: Segment) -> None:
         segment.hits += 1
         self.credit += 1 / HITS_PER_RECORDING
-        if self.variants[:1] != [segment]:
+        variants = self.variants
+        if not variants or variants[0] is not segment:
             self.add(segment)
 
     def add(self, segment: Segment) -> None:

@@ -1,22 +1,24 @@
 """A segment's Python side as straight-line code: guards that only read, then effects.
 
-Steps are data. They are walked one by one to find the first match, or to say which guard failed, and are turned into
-one Python function once a call has matched them.
+Steps are data. They are walked one by one to say which guard failed, and become one function once a call has matched
+them.
 """
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lockstep.capture.batches import Batches
-from lockstep.capture.steps import EACH, NAMESPACE, Ref, Step, fill, show
+from lockstep.capture.steps import EACH, NAMESPACE, Ref, Step, evaluator, fill, show
 
-_BATCH_FROM = 20_000  # guards; below this, straight-line code compiles soon enough and runs faster
+if TYPE_CHECKING:
+    from lockstep.capture.guard_table import GuardTable
+
+_TABLE_FROM = 200  # guards; for fewer, Python code is as quick
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Script:
         self.effects: list[Step] = []
         self.result: Any = None
         self.risk: Any = None  # a lesson that may cure guards which keep failing for no clearer reason
-        self._batched: Batches | None = None
+        self._table: GuardTable | None = None
         self._count = len(self.roots)
         self._classes: dict[int, Any] = {}
 
@@ -63,7 +65,7 @@ class Script:
         for position, step in enumerate(self.guards):
             operands = [values[each.name] if type(each) is Ref else each for each in step.operands]
             try:
-                found = _evaluator(step.template, 0 if EACH in step.template else len(operands))(*operands)
+                found = evaluator(step.template, 0 if EACH in step.template else len(operands))(*operands)
                 if step.test is None:
                     values[step.target or ""] = found
                     continue
@@ -79,13 +81,16 @@ class Script:
         return None
 
     def matches(self, *roots: Any) -> bool:
-        batches = self._batches()
-        return self.first_failure(*roots) is None if batches is None else batches.run(*roots) is not None
+        table = self._as_table()
+        return self.first_failure(*roots) is None if table is None else table.run(*roots) is not None
 
-    def _batches(self) -> Batches | None:
-        if len(self.guards) >= _BATCH_FROM and (self._batched is None or self._batched.size != len(self.guards)):
-            self._batched = Batches(self.roots, self.guards)
-        return self._batched
+    def _as_table(self) -> GuardTable | None:
+        if len(self.guards) >= _TABLE_FROM and (self._table is None or self._table.size != len(self.guards)):
+            with contextlib.suppress(ImportError):  # the interpreter itself needs only the standard library
+                from lockstep.capture.guard_table import GuardTable
+
+                self._table = GuardTable(self.roots, self.guards)
+        return self._table
 
     def link(self) -> Callable[..., Any]:
         """A function of the roots that returns MISS with nothing changed, or has the effects and returns the result."""
@@ -116,11 +121,11 @@ class Script:
             return f"if ({text}) {'is not' if step.test == 'is' else '!='} {name(step.expected)}: return MISS"
 
         effects = "".join(f" {line(step)}\n" for step in self.effects)
-        if batches := self._batches():
+        if table := self._as_table():
             used = [self.result, *(operand for step in self.effects for operand in step.operands)]
-            wanted = dict.fromkeys(each.name for each in used if type(each) is Ref and each.name in batches.places)
-            checked = f" found = {name(batches.run)}(v0, v1, v2)\n if found is None: return MISS\n"
-            checked += "".join(f" {each} = found[{batches.places[each]}]\n" for each in wanted)
+            wanted = dict.fromkeys(each.name for each in used if type(each) is Ref and each.name in table.places)
+            checked = f" found = {name(table.run)}(v0, v1, v2)\n if found is None: return MISS\n"
+            checked += "".join(f" {each} = found[{table.places[each]}]\n" for each in wanted)
         else:
             guards = "".join(f"  {line(step)}\n" for step in self.guards)
             checked = f" try:\n{guards}  pass\n except Exception:\n  return MISS\n"
@@ -135,9 +140,3 @@ def _changed(step: Step, wanted: Any, found: Any) -> str:
     if type(step.expected) is Ref and not isinstance(wanted, type):
         return f"{step.describe()} is no longer the same object as {step.expected.describe()}"
     return f"{step.describe()} was {show(wanted)}, and is now {show(found)}"
-
-
-@lru_cache(maxsize=2048)
-def _evaluator(template: str, count: int) -> Callable[..., Any]:
-    names = ["*each"] if EACH in template else [f"a{position}" for position in range(count)]
-    return eval(f"lambda {', '.join(names)}: {fill(template, names)}", dict(NAMESPACE))

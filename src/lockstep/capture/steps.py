@@ -6,6 +6,7 @@ import gc
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from lockstep.capture.interpreter.primitives import MISSING, Sentinel
@@ -97,3 +98,10 @@ def fill(template: str, names: Sequence[str]) -> str:
     if EACH in template:
         return template.format(each="".join(f"{name}, " for name in names))
     return template.format(*names)
+
+
+@lru_cache(maxsize=2048)
+def evaluator(template: str, count: int) -> Callable[..., Any]:
+    """A function of a step's operands. `count` does not matter for a template that takes them all."""
+    names = ["*each"] if EACH in template else [f"a{position}" for position in range(count)]
+    return eval(f"lambda {', '.join(names)}: {fill(template, names)}", dict(NAMESPACE))

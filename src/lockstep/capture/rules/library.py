@@ -162,15 +162,11 @@ def _draw(rec: Recording, method: Any, source: Any, /, *args: Any, **kwargs: Any
         raise Break(f"it draws from a {type(source).__name__}, and what follows depends on the result")
     args, kwargs = pinned(rec, args), pinned(rec, kwargs)
     if (id(source), "draws") not in rec.memo:
-        clone = rec.bind("{1}({0})", (rec.outside[id(source)], _clone), "{0}")
-        rec.memo[id(source), "draws"] = clone, clone
+        rec.memo[id(source), "draws"] = rec.bind("{1}({0})", (rec.outside[id(source)], _clone), "{0}")
     value = rec.write(method, source, *args, **kwargs)
-    # Naming the previous draw keeps the draws in order, however the guards are grouped.
-    clone, previous = rec.memo[id(source), "draws"]
-    operands = method, clone, *args, *kwargs.values(), previous
-    ref = rec.bind(call_template(len(args) + 1, list(kwargs)), operands, f"{{1}}.{method.__name__}()")
-    rec.memo[id(source), "draws"], rec.script.risk = (clone, ref), _DRAWN
-    return rec.track(ref, value)
+    operands = method, rec.memo[id(source), "draws"], *args, *kwargs.values()
+    rec.script.risk = _DRAWN
+    return rec.read(call_template(len(args) + 1, list(kwargs)), operands, value, f"{{1}}.{method.__name__}()")
 
 
 redirect(random.Random.choice, prelude.choose)

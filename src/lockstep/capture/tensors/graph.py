@@ -43,8 +43,11 @@ class InputGuard:
         self.spaced = [position for position in self.fixed if 1 not in expected[position][0].strides]
         self.complex = [position for position in self.fixed if expected[position][0].dtype.is_complex]
         self.first_difference = _type_checker([expected[position][0] for position in self.fixed])
+        self.types_suffice = not (self.varying or self.spaced or self.leaves)
 
     def __call__(self, tensors: list[torch.Tensor]) -> bool:
+        if self.types_suffice:
+            return self.first_difference(tensors) < 0
         at = tensors.__getitem__
         if self.varying and any(self._change(position, at(position)) for position in self.varying):
             return False
