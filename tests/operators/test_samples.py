@@ -1,19 +1,26 @@
 """A seeded slice of the long sweeps: PyTorch's own samples, and the model zoo."""
 
-import random
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from sweeps import models, samples
-
-CASES = samples.cases(limit=2, seed=1)
-SLICE = sorted(random.Random(0).sample(sorted(CASES), 240))
+from sweeps import models, runner
 
 
-@pytest.mark.parametrize("part", range(8))
-def test_samples(part):
-    records = {name: CASES[name]() for name in SLICE[part::8]}
-    assert not {name: each for name, each in records.items() if each["outcome"] in samples.runner.FAILURES}
-    assert sum(each["outcome"] in ("fused", "library") for each in records.values()) >= len(records) / 2
+@pytest.mark.parametrize(
+    ("count", "flags"), [(300, ["--limit", "2"]), (20, ["--limit", "1", "--dynamic"])], ids=["fixed sizes", "dynamic"]
+)
+def test_samples(count, flags, tmp_path):
+    """In a process of its own, because importing the samples changes PyTorch's global settings."""
+    log = tmp_path / "log.jsonl"
+    command = [sys.executable, "-m", "sweeps.samples", "--log", log, "--cases", str(count), *flags]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert sum(each["outcome"] in ("fused", "library") for each in runner.read(log).values()) >= count / 2
 
 
 @pytest.mark.parametrize(

@@ -174,11 +174,15 @@ def main():
     parser = runner.parser(__doc__, "samples.jsonl")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES)
     parser.add_argument("--limit", type=int, help="take at most this many samples of each entry and dtype")
-    parser.add_argument("--seed", type=int, default=0, help="decides which samples those are")
+    parser.add_argument("--cases", type=int, help="take only this many of the entries and dtypes")
+    parser.add_argument("--seed", type=int, default=0, help="decides which those two take")
     parser.add_argument("--dynamic", action="store_const", const=True, help="use symbolic sizes, and try other sizes")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    records = runner.sweep(cases(options.dtypes, options.limit, options.seed, options.dynamic), options)
+    chosen = cases(options.dtypes, options.limit, options.seed, options.dynamic)
+    if options.cases:
+        chosen = dict(random.Random(options.seed).sample(list(chosen.items()), options.cases))
+    records = runner.sweep(chosen, options)
     report(records)
     runner.finish([f"{name}: {each['detail']}" for name, each in records.items() if each["outcome"] in runner.FAILURES])
 
