@@ -106,3 +106,11 @@ def test_memory_follows_the_largest_shape_and_not_the_number_of_shapes(monkeypat
         addresses.add(result.data_ptr())
     assert (lockstep.stats(compiled).compiled, lockstep.stats(compiled).compilations) == (True, 1)
     assert [arena.size for arena in memory._idle] == [1 << 21] and len(addresses) <= 4
+
+
+def test_sums_stay_accurate_far_beyond_the_recorded_size():
+    compiled = lockstep.compile(lambda x: (x.mean(0), x.t().contiguous().mean(1)), dynamic=True)
+    for rows in (8, 9, 3_000_000):
+        means = compiled(torch.full((rows, 2), 0.1))
+    assert (lockstep.stats(compiled).compiled, lockstep.stats(compiled).compilations) == (True, 1)
+    torch.testing.assert_close(means, (torch.full((2,), 0.1),) * 2)

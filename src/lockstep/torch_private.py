@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -118,9 +118,9 @@ THREAD_HOOKS: dict[str, tuple[Any, ...]] = {
     "torch.jit.trace": (torch._C._is_tracing,),
     "a hook on saved tensors": (torch._C._autograd._top_saved_tensors_default_hooks, True),
     "anomaly detection": (torch.is_anomaly_enabled,),
-    "forward-mode differentiation": (vars(torch.autograd.forward_ad).get, "_current_level"),
+    "forward-mode differentiation": (lambda: torch.autograd.forward_ad._current_level >= 0,),
 }
-"""Calls that say whether something intercepts this thread's torch calls. Each is idle if it gives 0, None or -1."""
+"""Calls that say whether something intercepts this thread's torch calls. Each gives a false value if nothing does."""
 
 IMPLIED_BY_THREAD_HOOKS = (
     *(probe[0] for probe in THREAD_HOOKS.values() if len(probe) == 1),
@@ -158,6 +158,10 @@ def set_versions(tensors: list[torch.Tensor], versions: list[int]) -> None:
     torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
 
 
+def is_lazily_zero(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
 def is_python_node(node: Any) -> bool:
     return isinstance(node, torch._C._FunctionBase)
 
@@ -191,7 +195,7 @@ def backward_keeps_graph() -> bool:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a tensor is just strided memory: not a subclass, a batch under vmap, lazily negated or lazily zero."""
     ordinary = type(tensor) is torch.Tensor and tensor.layout is torch.strided and torch._C._has_storage(tensor)
-    return ordinary and not tensor.is_neg() and not tensor._is_zerotensor()
+    return ordinary and not dispatch_bits(tensor) & lazy_bits()
 
 
 class SymbolicShapes:
@@ -259,6 +263,7 @@ def dispatch_bits(tensor: torch.Tensor) -> int:
     return torch._C._dispatch_keys(tensor).raw_repr()
 
 
+@cache
 def lazy_bits() -> int:
     """The bits that say that a tensor's memory doesn't hold its values: it is negated, conjugated or all zero."""
     keys = torch._C.DispatchKey

@@ -1,5 +1,8 @@
 """Backward called outside the compiled function."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from fuse.random_programs import Program
@@ -214,3 +217,65 @@ def test_twenty_relus_save_the_first_result_and_the_last():
 def test_dropout_saves_a_byte_for_each_element():
     (x,) = leaves(1000)
     assert saved_by(warm_result(lambda x: F.dropout(x, 0.5), x)) == x.numel()
+
+
+def test_backward_from_one_head_leaves_the_other_alone(agree):
+    def heads(x, left, right):
+        trunk = x + 1
+        return (trunk * left).sin().sum(), (trunk * right).cos().sum()
+
+    def use(f, x, left, right):
+        hooked = []
+        right.register_post_accumulate_grad_hook(lambda _: hooked.append(1))
+        first, second = f(x, left, right)
+        first.backward()
+        calls_so_far = len(hooked)
+        with torch.no_grad():
+            left.mul_(2)
+        second.backward()
+        return calls_so_far, len(hooked)
+
+    agree(heads, lambda: leaves(4, 4, 4), use)
+
+
+def test_backward_under_autocast_is_cast_as_eagers_is(agree):
+    def use(f, x, w):
+        loss = f(x, w)[1]
+        with torch.autocast("cpu", torch.bfloat16):
+            loss.backward()
+
+    agree(two_layers, square_pair, use)
+
+
+SCALE = [1.0]
+
+
+@torch.library.custom_op("lockstep_tests::scale_gradient", mutates_args=())
+def scale_gradient(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+scale_gradient.register_fake(torch.empty_like)
+scale_gradient.register_autograd(lambda ctx, grad: grad * SCALE[0])
+
+
+@pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
+def test_a_backward_written_in_python_runs_every_time():
+    def forward(x):
+        doubled = x * 2
+        y = scale_gradient(doubled)
+        return (y * 3).sum()
+
+    compiled, (x,) = lockstep.compile(forward), leaves(2)
+    for SCALE[0] in (1.0, 2.0, 3.0, 4.0, 5.0):
+        assert torch.autograd.grad(compiled(x), x)[0].tolist() == [6 * SCALE[0]] * 2
+    assert lockstep.stats(compiled).graphs == 2
+
+
+def test_backward_lets_go_of_the_inputs():
+    (weight,), batch = leaves(3), torch.ones(3)
+    loss, gone = warm_result(lambda weight, batch: (weight + batch).sum(), weight, batch), weakref.ref(batch)
+    loss.backward()
+    del batch
+    gc.collect()
+    assert gone() is None and "Compiled" in loss.grad_fn.name()

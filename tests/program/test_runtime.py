@@ -154,3 +154,59 @@ def test_reset_frees_the_arena():
     lockstep.reset()
     assert not memory._idle
     assert torch.equal(compiled(x), x)
+
+
+@pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
+def test_a_tensor_whose_memory_is_not_its_values_is_not_taken_for_a_plain_one(warm):
+    compiled, x = warm(lambda x: x + 1, torch.ones(3)), torch.ones(3, requires_grad=True)
+    (zero,) = torch.autograd.grad(x.sgn().sum(), x)
+    negated = torch._neg_view(torch.ones(3))
+    assert zero.data_ptr() == 0
+    for _ in range(3):
+        assert (compiled(zero).tolist(), compiled(negated).tolist()) == ([1] * 3, [0] * 3)
+
+
+def test_results_that_are_views_keep_their_bases(warm):
+    def views(x):
+        doubled = x * 2
+        return doubled, doubled[1:], x[1:]
+
+    compiled, seen = warm(views, torch.ones(4)), []
+    for function in (views, compiled):
+        x, weight = torch.arange(4.0), torch.ones(3, requires_grad=True)
+        whole, part, of_input = function(x)
+        part.add_(weight)
+        of_input.mul_(weight)
+        (whole * x).sum().backward()
+        seen.append(weight.grad)
+    assert lockstep.stats(compiled).compiled
+    torch.testing.assert_close(*seen)
+
+
+def test_only_a_result_of_data_has_its_own_version(warm):
+    weight = torch.ones(3, requires_grad=True)
+    through_data, detached = warm(lambda: (weight.data, weight.detach(), weight.detach() + 1))()[:2]
+    through_data.mul_(2)
+    assert weight._version == 0 and weight[0] == 2
+    detached.mul_(2)
+    assert weight._version == 1
+
+
+TABLE, SEEN = torch.arange(4.0), []
+
+
+@torch.library.custom_op("lockstep_tests::remembering", mutates_args=())
+def remembering(x: torch.Tensor) -> torch.Tensor:
+    SEEN.append(x)
+    return TABLE
+
+
+remembering.register_fake(torch.empty_like)
+
+
+def test_what_a_custom_operator_keeps_is_left_alone(warm):
+    compiled = warm(lambda x: (remembering(x * 2).exp().view(2, 2) @ x.view(2, 2)).sum(), torch.ones(4))
+    SEEN.clear()
+    for value in (2.0, 3.0):
+        compiled(torch.full((4,), value))
+    assert [x.tolist() for x in SEEN] == [[4] * 4, [6] * 4] and TABLE.tolist() == [0, 1, 2, 3]

@@ -24,12 +24,14 @@ def below_autograd() -> Iterator[None]:
 
 def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View, torch.Tensor]]:
     """Call the operator and return each of its results. Its updates are written where `tensor_of` says they live."""
-    updates = iter(node.updates)
+    updates, foreign = iter(node.updates), is_foreign(node)
 
     def realise(part: Any, written: bool) -> Any:
         kind = type(part)
+        if kind is View and written:
+            return tensor_of(next(updates)).copy_(tensor_of(part))
         if kind is View:
-            return tensor_of(next(updates)).copy_(tensor_of(part)) if written else tensor_of(part)
+            return _own_copy(tensor_of, part) if foreign else tensor_of(part)
         if kind is Scalar:
             return tensor_of(View(part.value, (), ())).item()
         return [realise(item, written) for item in part] if kind is list else part
@@ -39,7 +41,7 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
     args = [realise(part, name in written) for name, part in zip(names, node.args, strict=False)]
     kwargs = {name: realise(node.kwargs[name], name in written) for name in names if name in node.kwargs}
     if schema.sees_storage(node.op):  # a value shares its storage with others, so this one is given its own
-        args[0] = tensor_of(node.args[0].value.flat()).clone().as_strided(*node.args[0][1:])
+        args[0] = _own_copy(tensor_of, node.args[0])
     try:
         if schema.reads_grad_mode(node.op) and node.results[-1] is not None:
             with torch.enable_grad():
@@ -52,7 +54,16 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
     for view, tensor in results:
         if (tensor.shape, tensor.dtype) != (view.shape, view.dtype):
             raise Rerun(f"{node.op} at {node.where} returned another shape or dtype than when it was compiled")
-    return results
+    return [(view, tensor.clone()) for view, tensor in results] if foreign else results
+
+
+def is_foreign(node: Op) -> bool:
+    """A custom operator may keep its arguments, or return what it keeps, so it shares no memory with a program."""
+    return node.op.namespace != "aten"
+
+
+def _own_copy(tensor_of: Callable[[View], torch.Tensor], view: View) -> torch.Tensor:
+    return tensor_of(view.value.flat()).clone().as_strided(*view[1:])
 
 
 def real_data(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,14 @@
 """Cuts the autograd graph behind a trace's results into pieces, each of which becomes one autograd node.
 
-One node for the whole trace would hide the way from one result to another, which hooks, `retain_grad` and
-`autograd.grad` can all see. So the graph is cut after each call whose result both escapes and is used again. Parts
-that don't touch are separate pieces too, so that running backward through one doesn't free another.
+A piece is the calls that serve one set of results. One node for the whole trace would hide the way from one result to
+another, which hooks, `retain_grad` and `autograd.grad` can all see, and backward from one result would free what
+only another needs.
 """
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -86,44 +87,41 @@ def is_leaf(node: Any) -> bool:
     return hasattr(node, "variable")
 
 
+def step_of(node: Any, next_sequence_numbers: Sequence[int]) -> int:
+    """The position in the trace of the call that made an autograd node."""
+    return bisect_right(next_sequence_numbers, torch_private.sequence_number(node))
+
+
 def cut(results: Sequence[Edge], aliases: Mapping[Edge, Edge], next_sequence_numbers: Sequence[int]) -> list[Piece]:
-    """Pieces in an order in which each one's inputs come before it.
+    """Pieces in an order in which each one's inputs come before it. The nodes of one call stay together.
 
     `aliases` gives the base of each view that is made outside the pieces. They may take one as an input.
     """
-
-    def step(node: Any) -> int:
-        return -1 if is_leaf(node) else bisect_right(next_sequence_numbers, torch_private.sequence_number(node))
-
     nodes = reachable(results, aliases)
+    step = {node: step_of(node, next_sequence_numbers) for node in nodes}
     links = [(node, edge) for node in nodes for edge in node.next_functions if edge[0] is not None]
-    escaping = {*results, *aliases}
-    cuts = sorted({step(edge[0]) for _, edge in links if edge in escaping})
-    level = {node: bisect_left(cuts, step(node)) for node in nodes}
-    if any(edge in aliases and step(edge[0]) == step(node) for node, edge in links):
-        raise Unsupported("one call both makes and uses a result that shares memory with another")
+    served: dict[int, int] = defaultdict(int)  # for each call, a bit for each result that depends on it
+    for bit, (node, _) in enumerate(results):
+        served[step[node]] |= 1 << bit
+    for node, edge in reversed(links):
+        earlier = aliases.get(edge, edge)[0]
+        if edge in aliases and step.get(earlier) == step[node]:
+            raise Unsupported("one call both makes and uses a result that shares memory with another")
+        if earlier in step:
+            served[step[earlier]] |= served[step[node]]
 
-    leader = {node: node for node in nodes}
-
-    def find(node: Any) -> Any:
-        while leader[node] is not node:
-            leader[node] = leader[leader[node]]
-            node = leader[node]
-        return node
-
-    for node, (earlier, _) in links:
-        if level.get(earlier) == level[node]:
-            leader[find(node)] = find(earlier)
-    inputs: dict[Any, dict[Edge, None]] = {find(node): {} for node in nodes}
-    outputs: dict[Any, dict[Edge, None]] = {piece: {} for piece in inputs}
+    # Whatever a call serves, the calls before it serve too, so a piece that serves more results comes earlier.
+    order = sorted(set(served.values()), key=lambda bits: (-bits.bit_count(), bits))
+    inputs, outputs = ({bits: dict[Edge, None]() for bits in order} for _ in range(2))
     for edge in results:
-        outputs[find(edge[0])][edge] = None
+        outputs[served[step[edge[0]]]][edge] = None
     for node, edge in links:
-        if level.get(edge[0]) != level[node]:
-            inputs[find(node)][edge] = None
-            if not is_leaf(edge[0]) and edge not in aliases:
-                outputs[find(edge[0])][edge] = None
-    return [Piece(tuple(inputs[piece]), tuple(outputs[piece])) for piece in inputs]
+        reader = served[step[node]]
+        if edge in aliases or is_leaf(edge[0]):
+            inputs[reader][edge] = None
+        elif (writer := served[step[edge[0]]]) != reader:
+            inputs[reader][edge] = outputs[writer][edge] = None
+    return [Piece(tuple(inputs[bits]), tuple(outputs[bits])) for bits in order]
 
 
 def backward_through(

@@ -19,7 +19,9 @@ class Result:
     """A tensor or number made from a base: one of the input tensors followed by the graph's outputs."""
 
     base: int
-    geometry: tuple[tuple[int, ...], tuple[int, ...], int] | None = None  # for a view of the base, not the base itself
+    geometry: tuple[tuple[int, ...], tuple[int, ...], int] | None = None  # None for the base itself
+    view_of: int | None = None  # an earlier result that autograd must know to be its base
+    own_version: bool = False  # it came through `.data`
     number: bool = False
     leaf: bool = False  # requires grad and has no history
     spent: bool = False  # has a history that backward has already freed
@@ -38,7 +40,9 @@ class Interface:
         """Apply the effects that a graph can't express, and return the trace's outputs."""
         if self.bumped:
             torch_private.bump_versions([bases[position] for position in self.bumped])
-        made = [_make(result, bases[result.base]) for result in self.results]
+        made: list[Any] = []
+        for result in self.results:
+            made.append(_make(result, bases[result.base], made))
         for position, grad in self.grads:
             bases[position].grad = None if grad is None else made[grad]
         return [None if position is None else made[position] for position in self.outputs]
@@ -56,6 +60,7 @@ class Results:
         self.stand_ins = stand_ins
         self.inputs = {id(tensor): position for position, tensor in enumerate(inputs)}
         self.bases = {stand_ins.memory(tensor).value: position for position, tensor in enumerate(inputs)}
+        self._owners = dict(enumerate(inputs))  # for each base, the stand-in whose version counter it has
         self.buffers: list[View] = []
         self.made: list[Result] = []
         self._positions: dict[int, int] = {}
@@ -63,8 +68,9 @@ class Results:
     def position(self, escaping: torch.Tensor | View) -> int:
         """Where a tensor, or the view that holds a number, stands in `made`."""
         if id(escaping) not in self._positions:
+            result = self._describe(escaping)
             self._positions[id(escaping)] = len(self.made)
-            self.made.append(self._describe(escaping))
+            self.made.append(result)
         return self._positions[id(escaping)]
 
     def _describe(self, escaping: torch.Tensor | View) -> Result:
@@ -72,6 +78,10 @@ class Results:
             return Result(self.inputs[id(escaping)])
         view = escaping if isinstance(escaping, View) else self.stand_ins.view(escaping)
         geometry = (view.shape, view.strides, view.offset)
+        root = None if isinstance(escaping, View) or escaping.requires_grad else torch_private.base_of(escaping)
+        if root is not None and root.dtype is view.dtype and not root.requires_grad:
+            position = self.position(root)
+            return Result(self.made[position].base, geometry, view_of=position)
         is_base = False
         if view.value not in self.bases:
             is_base = layout.covers(view)
@@ -81,17 +91,22 @@ class Results:
         if isinstance(escaping, View):
             return Result(base, number=True)
         spent = escaping.grad_fn is not None and id(escaping) not in self._live
-        return Result(
-            base, None if is_base else geometry, leaf=escaping.requires_grad and escaping.is_leaf, spent=spent
-        )
+        owner = self._owners.setdefault(base, escaping)
+        own_version = owner is not escaping and not torch_private.shares_version(owner, escaping)
+        leaf = escaping.requires_grad and escaping.is_leaf
+        return Result(base, None if is_base else geometry, own_version=own_version, leaf=leaf, spent=spent)
 
 
-def _make(result: Result, tensor: torch.Tensor) -> Any:
+def _make(result: Result, tensor: torch.Tensor, made: Sequence[Any]) -> Any:
     if result.number:
         return tensor.item()
     if result.geometry is not None:
         shape, strides, offset = result.geometry
-        tensor = tensor.detach().as_strided(shape, strides, tensor.storage_offset() + offset)
+        offset += tensor.storage_offset()
+        if result.view_of is not None:
+            return made[result.view_of].as_strided(shape, strides, offset)
+        tensor = tensor.detach().as_strided(shape, strides, offset)
+        tensor = tensor.data if result.own_version else tensor.detach()
     if result.leaf:
         return tensor.detach().requires_grad_()
     if result.spent:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -50,6 +50,7 @@ class PendingBackward:
                 self._add_alias(tensor, base)
         bases = {edge: alias.base for edge, alias in self.aliases.items()}
         roots = [edge for edge in self.results if edge not in bases]
+        self._refuse_python(history.reachable(roots, bases))
         self.pieces = list(map(self._without_lost_leaves, history.cut(roots, bases, rehearsal.next_sequence_numbers)))
         self.names: dict[Edge, EdgeName] = {edge: name for name, edge in reversed(rehearsal.edges.items())}
 
@@ -63,6 +64,13 @@ class PendingBackward:
         shape, strides, offset = self._rehearsal.stand_ins.geometry(view)
         offset -= self._rehearsal.stand_ins.geometry(base)[2]
         self.aliases[history.edge_of(view)] = Alias(edge, shape, strides, offset)
+
+    def _refuse_python(self, nodes: Sequence[Any]) -> None:
+        """Nothing would guard what a backward written in Python reads, such as that of a custom operator."""
+        for node in nodes:
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                step = history.step_of(node, self._rehearsal.next_sequence_numbers)
+                raise Unsupported(f"{node.name()} is written in Python", self._rehearsal.trace.nodes[step].where)
 
     def _without_lost_leaves(self, piece: Piece) -> Piece:
         """Nothing can see the gradient of a leaf that the trace made and didn't return."""
@@ -89,14 +97,14 @@ class PendingBackward:
         return TensorType(shape, layout.dense_strides(shape, order), dtype, device, False)
 
     def lower(
-        self, piece: Piece, tangents: Sequence[TensorType | None], saved: Sequence[Value]
+        self, piece: Piece, tangents: Sequence[TensorType | None], saved: Sequence[Value], autocast: Any = ()
     ) -> tuple[Graph, Interface]:
         """A graph from the defined tangents and `saved` to a gradient, or None, for each of the piece's inputs.
 
         It still reads the forward's values wherever eager's backward would, whether they are among `saved` or not.
         """
         rehearsal = self._rehearsal
-        with fresh_modes():
+        with fresh_modes(autocast):
             stand_ins = [None if kind is None else rehearsal.stand_in(kind) for kind in tangents]
             defined = [tensor for tensor in stand_ins if tensor is not None]
             values = [rehearsal.stand_ins.memory(tensor).value for tensor in defined]

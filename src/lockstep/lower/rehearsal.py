@@ -32,11 +32,11 @@ _KEEPING_FORMULAS: dict[str, Any] = {
 
 
 @contextmanager
-def fresh_modes() -> Iterator[None]:
+def fresh_modes(autocast: tuple[tuple[str, torch.dtype], ...] = ()) -> Iterator[None]:
     """Whatever the caller's modes, with no real weight in autocast's cache before and no stand-in after."""
     torch.clear_autocast_cache()
     try:
-        with in_mode(Mode(grad=True)):
+        with in_mode(Mode(grad=True, autocast=autocast)):
             yield
     finally:
         torch.clear_autocast_cache()

@@ -26,7 +26,10 @@ def int64_array(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
 
 
 class TensorChecker:
-    """Compares a list of plain, strided tensors with `types`. Returns the index of the first that differs, or -1."""
+    """Compares a list of plain, strided tensors with `types`. Returns the index of the first that differs, or -1.
+
+    A tensor whose memory doesn't hold its values, such as a lazy conjugate, always differs.
+    """
 
     def __init__(self, types: Sequence[TensorType]) -> None:
         words = [len(types)]
@@ -88,6 +91,20 @@ def _handle_offset() -> int:
     raise Unsupported("this build of PyTorch lays out its tensors in an unknown way")
 
 
+@cache
+def _keys_offset() -> int:
+    """Where a tensor's implementation keeps its dispatch keys, which the C interface doesn't give."""
+    plain = torch.empty(0, dtype=torch.complex64, device="cpu")
+    for offset in range(0, 192, 8):
+        if all(
+            ctypes.c_uint64.from_address(torch_private.implementation_address(each) + offset).value
+            == torch_private.dispatch_bits(each)
+            for each in (plain, plain.conj())
+        ):
+            return offset
+    raise Unsupported("this build of PyTorch lays out its tensors in an unknown way")
+
+
 def _getter(f: Function, tensor: Reg, failed: Reg) -> Callable[[str, Type], Reg]:
     def get(what: str, kind: Type) -> Reg:
         answer = f.stack(kind)
@@ -108,6 +125,9 @@ def _write_check(module: Module) -> None:
         get = _getter(f, tensor, index)
         flag = f.call("PyObject_GetAttr", PTR, tensor, requires_grad)
         f.call("Py_DecRef", VOID, flag)
+        keys = tensor.at(I8, _handle_offset()).load(PTR).at(I8, _keys_offset()).load(I64)
+        with f.when((keys & torch_private.lazy_bits()).test("ne", 0)):
+            f.leave(index)
         dims = get("dim", I64)
         codes = [get(what, I32).cast("sext", I64) for what in ("dtype", "device_type", "device_index")]
         for position, found in enumerate([flag.cast("ptrtoint", I64), *codes, dims]):

@@ -9,7 +9,7 @@ import torch
 
 from lockstep.graph import layout, loops
 from lockstep.graph.ir import Failure, Node, Op, Value, View
-from lockstep.graph.loops import STORE, Check, Expr, Loop, ReduceColumns, ReduceRows, Scatter
+from lockstep.graph.loops import STORE, Apply, Check, Expr, Loop, ReduceColumns, ReduceRows, Scatter
 from lockstep.graph.sizes import Size, hint
 from lockstep.passes.terms import Decline, Term, constant, where
 
@@ -91,12 +91,12 @@ class Emitter:
     def reduce(self, combine: str, term: Term, dims: Iterable[int] | None = None) -> Term:
         """Combine along `dims`, or all dimensions. They stay in the result with size 1."""
         reduced = set(range(term.ndim) if dims is None else dims)
-        order = term.memory_order()
+        order, dtype = term.memory_order(), term.dtype
         while True:
             live = [dim for dim in order if term.shape[dim] != 1]
             stop = max((place + 1 for place, dim in enumerate(live) if dim in reduced), default=0)
             if not stop:
-                return term
+                return term.to(dtype)
             start = max((place + 1 for place, dim in enumerate(live[:stop]) if dim not in reduced), default=0)
             sizes = [term.shape[dim] for dim in live]
             value = self._reduce_run(
@@ -115,7 +115,11 @@ class Emitter:
         else:
             rows = hint(count)
             wanted = max(min(rows // _BAND_ROWS[0], _ENOUGH_PARTS // hint(outer)), rows // _BAND_ROWS[1])
+            if type(count) is Size and type(outer) is not Size:
+                wanted = max(wanted, _ENOUGH_PARTS // 4 // outer)  # there may be many more rows in another call
             parts = wanted if wanted > 2 else 1
+            if type(count) is Size and combine == "add" and body.dtype is torch.float32:
+                body = Apply("cast", torch.float64, (body,))  # since nothing bounds a band's length
             action = ReduceColumns(combine, width, outer * parts)
         result = Value(body.dtype, outer * parts * width)
         self.nodes.append(Loop(action, outer * count * width, (body,), result, self.where))

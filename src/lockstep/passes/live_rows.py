@@ -75,17 +75,18 @@ def _is_row_wise(node: Op, region: _Region, vanishing: set[Value]) -> bool:
     views = [view for view in operands((node.args, tuple(node.kwargs.values()), node.results)) if type(view) is View]
     inside = [view for view in views if view.value in region.values]
     if name in ("mm", "addmm"):
-        return _product_side(node, region, vanishing) is not None
+        side = _product_side(node, region)
+        return side == "makes" or (side is not None and all(view.value in vanishing for view in inside))
     if not all(view.shape[-1:] == (region.classes,) and layout.is_sequential(layout.walk(view)) for view in inside):
         return False
     if name == "sum":
         leading = list(range(len(first.shape) - 1))
         return first.value in vanishing and bool(rest) and rest[0] == leading
     if name in ("nll_loss_forward", "nll_loss_backward"):
-        _, labels, _, reduction, ignored = node.args[:5] if name == "nll_loss_forward" else node.args[1:6]
+        labels, reduction, ignored = (_argument(node, each) for each in ("target", "reduction", "ignore_index"))
         vanishing.update(node.defines if name == "nll_loss_backward" else ())
         return bool(reduction) and (labels, ignored) == region.labels
-    if "softmax" in name and node.args[-2] not in (-1, len(first.shape) - 1):
+    if "softmax" in name and _argument(node, "dim") not in (-1, len(first.shape) - 1):
         return False
     if name in _LINEAR_IN_FIRST and type(first) is View and first.value in vanishing:
         vanishing.update(node.defines)
@@ -98,7 +99,11 @@ def _same_in_every_row(view: View) -> bool:
     return all(size == 1 for size in view.shape[:-1])
 
 
-def _product_side(node: Op, region: _Region, vanishing: set[Value]) -> str | None:
+def _argument(node: Op, name: str) -> Any:
+    return schema.argument(node.op, node.args, node.kwargs, name)
+
+
+def _product_side(node: Op, region: _Region) -> str | None:
     """Whether a product makes the logits, uses their gradient row by row, or sums over its rows on either side."""
     *bias, left, right = node.args
     (result,) = node.results
@@ -108,7 +113,7 @@ def _product_side(node: Op, region: _Region, vanishing: set[Value]) -> str | Non
         return None
     if result is not None and inside[2]:
         return "makes" if result[1:] == matrix and all(map(_same_in_every_row, bias)) else None
-    if bias or (left if inside[0] else right).value not in vanishing:
+    if bias:
         return None
     if inside[1]:
         return "sums_right" if right[1:] == matrix else None
@@ -138,7 +143,7 @@ def _rewrite(nodes: tuple[Node, ...], region: _Region, loss: Op) -> list[Node]:
 
     def convert(node: Op) -> None:
         name, args = schema.name_of(node.op), list(node.args)
-        side = _product_side(node, region, region.values) if name in ("mm", "addmm") else None
+        side = _product_side(node, region) if name in ("mm", "addmm") else None
         if side == "makes":
             args[-2] = reorder(args[-2])
         elif side == "sums_left":
@@ -146,7 +151,7 @@ def _rewrite(nodes: tuple[Node, ...], region: _Region, loss: Op) -> list[Node]:
         elif side == "sums_right":
             args[0] = _transposed(reorder(_transposed(args[0])))
         elif name.startswith("nll_loss"):
-            args[1 if name == "nll_loss_forward" else 2] = reorder(labels)
+            args[schema.positions(node.op)["target"]] = reorder(labels)
         node = replace(node, args=tuple(args), live=live._replace(summed=side in ("sums_left", "sums_right")))
         if side != "uses":
             made.append(node)

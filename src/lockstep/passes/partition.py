@@ -99,6 +99,8 @@ def recompute(forward: Graph, backward: Graph, given: Collection[Value]) -> tupl
                 pending += node.reads
         nodes.extend(missing[place] for place in sorted(missing))
 
+    if any(view.value in known for view in backward.outputs):
+        raise Unsupported("a gradient is one of the forward's own tensors")
     for node in backward.nodes:
         provide(node.reads)
         nodes.append(node)

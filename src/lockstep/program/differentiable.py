@@ -23,12 +23,13 @@ from lockstep.passes import partition
 from lockstep.program.repeat import RepeatableCall
 from lockstep.program.sized import Bindings, at
 from lockstep.trace.ir import Number, Program, TensorType, Trace
+from lockstep.trace.replay import current_mode
 
 Compiler = Callable[[Lowered], Program]
 
 _Order = tuple[int, ...]  # the dimensions of a gradient that aren't broadcast, outermost first
 
-_MOST_BACKWARDS = 8  # for one piece, by which gradients are defined and how they are laid out
+_MOST_BACKWARDS = 8  # for one piece, by which gradients are defined, how they are laid out, and autocast
 
 
 class DifferentiableProgram:
@@ -133,7 +134,7 @@ class _Piece:
         self.piece = piece
         self.saved = saved
         self.places = places
-        self.programs: dict[tuple[_Order | None, ...], Program | None] = {}
+        self.programs: dict[tuple[tuple[_Order | None, ...], Any], Program | None] = {}
         self._types = [owner.pending.tangent_type(edge) for edge in piece.outputs]
 
     def results(self, outputs: list[Any], binding: Binding | None) -> tuple[torch.Tensor, ...]:
@@ -159,24 +160,24 @@ class _Piece:
             return None
         defined = [each if _is_dense(each) else each.contiguous() for each in defined]
         orders = map(_order, defined)
-        key = tuple(None if tangent is None else next(orders) for tangent in tangents)
+        key = tuple(None if tangent is None else next(orders) for tangent in tangents), current_mode().autocast
         with self.owner.lock:
             if key not in self.programs and len(self.programs) < _MOST_BACKWARDS:
-                self.programs[key] = self._compile(key)
+                self.programs[key] = self._compile(*key)
         program = self.programs.get(key)
         try:
             return None if program is None else at(program, binding)([*defined, *saved], numbers)
         except Rerun:
             return None
 
-    def _compile(self, orders: Sequence[_Order | None]) -> Program | None:
+    def _compile(self, orders: Sequence[_Order | None], autocast: Any) -> Program | None:
         owner = self.owner
         tangents: list[TensorType | None] = [
             None if each is None else replace(kind, strides=layout.dense_strides(kind.shape, each))
             for kind, each in zip(self._types, orders, strict=True)
         ]
         try:
-            graph, interface = owner.pending.lower(self.piece, tangents, self.saved)
+            graph, interface = owner.pending.lower(self.piece, tangents, self.saved, autocast)
             graph, _ = partition.recompute(owner.graph, graph, set(self.saved))
             guarded = owner.signature.guards if owner.signature else ()
             if (owner.pending.pinned, owner.pending.assumptions()) != (owner.pinned, guarded):
@@ -202,6 +203,7 @@ class _CompiledBackward(torch.autograd.Function):
         ctx: Any, state: tuple[_Piece, RepeatableCall, Binding | None, list[Any]], *inputs: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         ctx.piece, ctx.call, ctx.binding, outputs = state
+        ctx.numbers = ctx.call.numbers
         saved = [outputs[place].detach() for place in ctx.piece.places]
         ctx.strides = [tensor.stride() for tensor in saved]
         ctx.set_materialize_grads(False)
@@ -210,13 +212,17 @@ class _CompiledBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        saved, piece, call = ctx.saved_tensors, ctx.piece, ctx.call
-        if saved and not torch_private.backward_keeps_graph():
+        piece, call = ctx.piece, ctx.call
+        saved = ctx.saved_tensors if piece.saved else ()  # as in eager, a node that saved nothing can run twice
+        if not torch_private.backward_keeps_graph():
             ctx.call = None
         as_saved = ctx.strides == [tensor.stride() for tensor in saved]  # saved-tensor hooks can change them
-        grads = (
-            piece.run(saved, tangents, call.numbers, ctx.binding) if as_saved and not torch.is_grad_enabled() else None
-        )
+        compiled = as_saved and not torch.is_grad_enabled()
+        grads = piece.run(saved, tangents, ctx.numbers, ctx.binding) if compiled else None
         if grads is None:
+            if call is None:
+                raise RuntimeError(
+                    "Trying to backward through the graph a second time: pass retain_graph=True to the first call"
+                )
             grads = call.backward(piece.piece, tangents)
         return None, *(grads or [None])

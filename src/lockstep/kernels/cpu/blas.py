@@ -63,7 +63,9 @@ def write(module: Module, dtype: torch.dtype) -> None:
             rest.set(rest.get() / words.load(I64))
             for which, matrix in enumerate(matrices):
                 matrix.set(matrix.get().at(IN_MEMORY[dtype], index * words.load(I64, which + 1)))
-        (_call_blas if "blas" in name else _call_aten)(f, arguments, [matrix.get() for matrix in matrices], dtype)
+        (_call_blas if symbols.address(_GEMM[dtype]) else _call_aten)(
+            f, arguments, [matrix.get() for matrix in matrices], dtype
+        )
 
 
 def _spill(f: Function, *values: Reg) -> Reg:

@@ -16,13 +16,13 @@ from lockstep.fuse.ir import Instruction, Kernel, size_number
 from lockstep.graph import sizes
 from lockstep.graph.layout import dense_strides
 from lockstep.graph.loops import Const
-from lockstep.graph.sizes import Size, hint
+from lockstep.graph.sizes import Size
 from lockstep.kernels.cpu import elements
 from lockstep.kernels.cpu.elements import IN_MEMORY, IN_REGISTERS
 from lockstep.kernels.cpu.schedule import BLOCK, Schedule, Varies
 from lockstep.native.ir import I64, PTR, VOID, Module, Reg, Type, Variable
 
-_LONGEST_FLOAT32_SUM = 1 << 16  # longer rows are summed in float64
+_LONGEST_FLOAT32_SUM = 1 << 16  # longer rows, and those whose length varies, are summed in float64
 
 
 def generate(module: Module, name: str, schedule: Schedule, vector_bits: int) -> None:
@@ -255,7 +255,8 @@ class _Total:
 
     def __init__(self, writer: _Writer, reduction: Instruction) -> None:
         self.combine, self.dtype = reduction.detail, reduction.dtype
-        long_sum = self.combine == "add" and hint(writer.kernel.width) > _LONGEST_FLOAT32_SUM
+        width = writer.kernel.width
+        long_sum = self.combine == "add" and (type(width) is Size or width > _LONGEST_FLOAT32_SUM)
         self.held = torch.float64 if long_sum and self.dtype is torch.float32 else self.dtype
         self.lanes = writer.main_lanes
         self.empty = elements.identity(self.combine, self.held)
