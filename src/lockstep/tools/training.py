@@ -23,6 +23,7 @@ class Training:
     amp: torch.dtype | None = None
     clip: float | None = None
     scheduler: torch.optim.lr_scheduler.LRScheduler | None = None
+    clip_with: Callable[..., torch.Tensor] = nn.utils.clip_grad_norm_
     scaler: torch.amp.GradScaler | None = field(init=False)
 
     def __post_init__(self) -> None:
@@ -62,7 +63,7 @@ class Training:
         else:
             self.scaler.scale(loss).backward()
             self.scaler.unscale_(self.optimizer)
-        norm = None if self.clip is None else nn.utils.clip_grad_norm_(self.model.parameters(), self.clip)
+        norm = None if self.clip is None else self.clip_with(self.model.parameters(), self.clip)
         if self.scaler is None:
             self.optimizer.step()
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -73,11 +73,12 @@ class Run:
 def start_run(runner: str, model: Model, settings: Settings, device: torch.device) -> Run:
     module = copy.deepcopy(model.module).to(device)
     amp = AMP_DTYPES[settings.amp] if settings.amp else None
-    if runner == PERTURBED:
-        _perturb(module, amp or torch.float32, settings.seed)
     optimizer = _optimizer(settings.optimizer, module, settings.learning_rate(model.pretrained))
     scheduler = transformers.get_linear_schedule_with_warmup(optimizer, settings.steps // 10, settings.steps)
     training = Training(module, optimizer, _loss_and_logits, device, amp, clip=1.0, scheduler=scheduler)
+    if runner == PERTURBED:
+        _perturb(module, amp or torch.float32, settings.seed)
+        training.clip_with = _clip_in_another_order
     return Run(Record(runner), training, model.objective == CAUSAL)
 
 
@@ -99,3 +100,15 @@ def _perturb(module: torch.nn.Module, dtype: torch.dtype, seed: int) -> None:
         for weight in module.parameters():
             nudge = torch.empty(weight.shape).uniform_(-1, 1, generator=generator) * torch.finfo(dtype).eps
             weight.addcmul_(weight, nudge.to(weight.device))
+
+
+def _clip_in_another_order(parameters: Iterable[torch.Tensor], most: float) -> torch.Tensor:
+    """Clip with the norm added up pairwise.
+
+    Eager's own sum loses several digits on a large weight, and clipping passes that error to every gradient. Moving
+    the weights does not show it, because both runs would then make the same error.
+    """
+    weights = list(parameters)
+    norm = torch.stack([weight.grad.square().sum() for weight in weights if weight.grad is not None]).sum().sqrt()
+    torch.nn.utils.clip_grads_with_norm_(weights, most, norm)
+    return norm

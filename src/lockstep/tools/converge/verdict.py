@@ -21,7 +21,7 @@ Series = NDArray[np.float64]
 # Two runs that differ by rounding drift apart at one rate, but from a random start: hence a factor, and a head start.
 FACTOR = 10
 LOOK_AHEAD = 10
-# Both eager runs add up in the same order, so their gap does not show the error of a long float32 sum.
+# Both eager runs add up nearly all their sums in the same order, so their gap does not show the error of those.
 LOSS_FLOOR = 1e-5
 NORM_FLOOR = 1e-3
 
