@@ -271,6 +271,27 @@ def test_a_dispatch_mode_sees_every_call():
     assert "a torch dispatch mode is active" in compare(scenario).warnings[0]
 
 
+def test_forward_mode_tangents_are_kept():
+    from torch.autograd import forward_ad
+
+    def scenario(jit):
+        g, x = jit(lambda x: x.sin() * 2), torch.ones(2)
+        calls(g, x)
+        with forward_ad.dual_level():
+            tangents = [forward_ad.unpack_dual(g(forward_ad.make_dual(x, x * k))).tangent for k in range(3)]
+        return tangents, g(x)
+
+    assert "forward-mode differentiation is active" in compare(scenario).warnings[0]
+
+
+def test_a_gradient_that_is_zero_without_memory(backend):
+    def scenario(jit):
+        g, x = jit(lambda x: x + 1), torch.ones(2, requires_grad=True)
+        return calls(g, torch.ones(2)), calls(g, *torch.autograd.grad(x.sgn().sum(), x)), g(torch.ones(2))
+
+    assert "lazily negated, conjugated or zero" in compare(scenario, backend=backend).warnings[0]
+
+
 def test_default_device_block_inside_the_call():
     def make():
         with torch.device("meta"):

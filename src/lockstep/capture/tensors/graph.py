@@ -98,6 +98,7 @@ def _resized(kind: TensorType, shape: Sequence[int]) -> list[int]:
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     special = tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj()
+    special = special or torch_private.is_lazily_zero(tensor)
     return tensor.layout is torch.strided and not special and (tensor.is_cpu or tensor.is_cuda)
 
 

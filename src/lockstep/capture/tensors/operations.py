@@ -73,7 +73,7 @@ _REFUSED = {
 _CHANGE_METADATA = _names("t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_ detach_ requires_grad_")
 _TAKE_SIZES = _names(
     "view reshape expand repeat tile narrow select split split_with_sizes chunk unflatten topk roll pad "
-    "new_zeros new_ones new_empty new_full"
+    "as_strided new_zeros new_ones new_empty new_full"
 )
 _FACTORIES = _names("zeros ones empty full arange eye rand randn randint randperm linspace")
 _TAKE_SCALARS = _names("add add_ sub sub_ addcmul addcmul_ addcdiv addcdiv_ _foreach_add _foreach_add_")

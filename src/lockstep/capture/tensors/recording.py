@@ -36,7 +36,6 @@ from lockstep.trace.replay import AUTOCAST_DEVICES
 TENSORS = (torch.Tensor, torch.nn.Parameter)
 MOST_NODES = 500_000
 
-_IDLE = (0, None, -1)
 
 
 class TensorRecording(NumberRecording):
@@ -65,7 +64,7 @@ class TensorRecording(NumberRecording):
             self.expect(call_template(len(args)), (probe, *args), probe(*args), f"the use of {what}", "==")
 
     def obstacle(self) -> str | None:
-        active = (what for what, (probe, *args) in torch_private.THREAD_HOOKS.items() if probe(*args) not in _IDLE)
+        active = (what for what, (probe, *args) in torch_private.THREAD_HOOKS.items() if probe(*args))
         return next((f"{what} is active" for what in active), None)
 
     def setting(self, getter: Any, *args: Any) -> Any:
@@ -113,7 +112,7 @@ class TensorRecording(NumberRecording):
             if type(tensor) not in TENSORS:
                 raise Break(f"it uses a {type(tensor).__name__}, and subclasses of Tensor run eagerly")
             if id(tensor) not in self.outside or not is_ordinary(tensor):
-                raise Break("it uses a tensor that is sparse, nested, quantized or on another kind of device")
+                raise Break("it uses a tensor that is sparse, nested, quantized, lazily negated, conjugated or zero, or on another kind of device")
             var = self._variables[id(tensor)] = TensorVar(next(self.ids), TensorType.of(tensor))
             self.inputs.append((tensor, var, tensor.is_leaf))
             self.distinct.update(TENSORS)
