@@ -1,9 +1,13 @@
 """Programs of the kinds that have crashed a fuser or made it slow, with the number of kernels that each becomes."""
 
+import re
+
 import pytest
 import torch
 from operators.against_eager import agree, with_backward
 from torch.nn import functional
+
+import lockstep
 
 
 @pytest.fixture(autouse=True)
@@ -88,9 +92,13 @@ def test_nothing_extra_runs_before_berts_embedding_lookup():
     transformers = pytest.importorskip("transformers")
     config = transformers.BertConfig(vocab_size=50, hidden_size=32, num_attention_heads=2, num_hidden_layers=1)
     embeddings = transformers.BertModel(config).embeddings.eval().requires_grad_(False)
-    # The model's code has four lookups. Each distinct range is checked, the two small lookups run, and one kernel has
-    # the two large ones with the sums and the normalisation. Slicing, expanding and casting the ids launch nothing.
-    agree(lambda embeddings, ids: embeddings(ids), embeddings, torch.randint(50, (3, 9)), kernels=3 + 2 + 1)
+    # One kernel has the model's four lookups, the sums and the normalisation. The checks on three ranges follow it.
+    ids = torch.randint(50, (3, 9))
+    agree(lambda embeddings, ids: embeddings(ids), embeddings, ids, kernels=1 + 3)
+    compiled = lockstep.compile(embeddings)
+    for _ in range(2):
+        compiled(ids)
+    assert re.findall(r"= (\w+?)_\w+\(n=", lockstep.explain(compiled)) == ["reduce", "check", "check", "check"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

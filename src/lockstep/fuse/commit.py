@@ -15,12 +15,19 @@ def can_fail(node: Node) -> bool:
     return isinstance(node, Op) or (isinstance(node, Loop) and isinstance(node.action, Check))
 
 
+def _is_range_check(node: Node) -> bool:
+    return isinstance(node, Loop) and isinstance(node.action, Check) and node.action.failure.check is None
+
+
 def commit_point(nodes: Sequence[Node]) -> int:
     return max((position + 1 for position, node in enumerate(nodes) if can_fail(node)), default=0)
 
 
 def delay_writes(graph: Graph) -> list[Node]:
-    """Move the nodes that compute inputs' new contents past the last node that can fail, unless one depends on them."""
+    """Move the nodes that compute inputs' new contents past the last node that can fail, unless one depends on them.
+
+    Range checks on inputs wait for the commit point too. They almost never fail, and lookups are safe without them.
+    """
     early: set[Node] = set()
     wanted: set[Value] = set()
     for node in reversed(graph.nodes):
@@ -30,16 +37,19 @@ def delay_writes(graph: Graph) -> list[Node]:
     finals, delayed = set(graph.updates.values()), set[Value]()
     commit = commit_point(graph.nodes)
     before: list[Node] = []
+    checks: list[Node] = []
     after: list[Node] = []
+    given = graph.given
     for node in graph.nodes[:commit]:
-        if (
-            node not in early and isinstance(node, Loop) and not finals.isdisjoint(node.defines)
-        ) or not delayed.isdisjoint(node.reads):
+        writes = node not in early and isinstance(node, Loop) and not finals.isdisjoint(node.defines)
+        if _is_range_check(node) and given.issuperset(node.reads):
+            checks.append(node)
+        elif writes or not delayed.isdisjoint(node.reads):
             after.append(node)
             delayed.update(node.defines)
         else:
             before.append(node)
-    return [*before, *after, *graph.nodes[commit:]]
+    return [*before, *checks, *after, *graph.nodes[commit:]]
 
 
 def writable_in_place(graph: Graph, nodes: Sequence[Node]) -> set[Value]:

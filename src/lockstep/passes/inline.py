@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from lockstep.graph import layout, loops
 from lockstep.graph.ir import Graph, Node, Value, View
-from lockstep.graph.loops import CHEAP_OPS, POSITION, STORE, Apply, Expr, Gather, Loop, Scatter
+from lockstep.graph.loops import CHEAP_OPS, POSITION, STORE, Apply, Check, Expr, Gather, Loop, Scatter
 from lockstep.graph.sizes import hint
 
 _CHEAP_STEPS = 8  # distinct operations that are worth repeating to avoid a trip to memory
@@ -26,7 +26,7 @@ def inline(graph: Graph) -> Graph:
     stored = graph.escaping
     for node in graph.nodes:
         if isinstance(node, Loop):
-            readers.update({view.value for view in node.loads})
+            readers.update(() if isinstance(node.action, Check) else {view.value for view in node.loads})
             stored.update(view.value for view in node.gathers)
             if isinstance(node.action, Scatter):
                 stored.add(node.action.target.value)
@@ -42,7 +42,7 @@ def inline(graph: Graph) -> Graph:
             if node.action is STORE and node.result is not None:
                 if not node.reads or (node.result not in stored and _is_cheap(node)):
                     cheap[node.result] = node.body[0]
-                elif node.result not in stored and readers[node.result] == 1:
+                elif node.result not in stored and readers[node.result] <= 1:
                     nearby[node.result] = node.body[0]
         elif node.reads:
             nearby.clear()
@@ -67,19 +67,27 @@ def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr])
     cuts, room = node.cuts(), _LARGEST_BODY - sum(map(_tree_size, node.body))
     chosen: dict[View, Expr] = {}
     for view, uses in candidates.items():
-        if view.value not in cheap and layout.distinct(view) != node.size:
-            continue  # a broadcast would repeat the work
         definition = cheap.get(view.value) or nearby[view.value]
         needed = set(cuts)
         try:
             body = _read_through(definition, view, needed)
         except _NotAffine:
             continue
+        if view.value not in cheap and layout.distinct(view) != node.size and not _is_row_lookup(body):
+            continue  # a broadcast would repeat the work
         growth = uses * (_tree_size(body) - 1)
         if growth <= room and loops.nests(needed):
             chosen[view], cuts, room = body, needed, room - growth
     bodies = tuple(loops.rewrite(expr, lambda view: chosen.get(view, view), lambda view: view) for expr in node.body)
     return Loop(node.action, node.size, bodies, node.result, node.where, node.live)
+
+
+def _is_row_lookup(body: Expr) -> bool:
+    """Whether it only reads a table, at a place that changes between rows. That costs what any load does."""
+    if type(body) is not Gather:
+        return False
+    views = [part.source if type(part) is Gather else part for part in loops.subexpressions(body.shift)]
+    return not any(type(view) is View and view.shape and view.strides[-1] for view in views)
 
 
 def _read_through(definition: Expr, access: View, cuts: set[int]) -> Expr:
