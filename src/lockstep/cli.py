@@ -97,6 +97,7 @@ def _bench_options(parser: argparse.ArgumentParser) -> None:
     add("--expected", metavar="FILE.csv", type=Path, help="fail if a figure fell past a margin from this file's")
     add("--update", action="store_true", help="write this run's figures to the --expected file")
     add("--rounds", metavar="N", type=_above_zero(int), default=7, help="turns that each runner takes (default: 7)")
+    add("--rival-cache", metavar="DIR", type=Path, help="keep torch.compile's caches here, to compile each model once")
     add("--timeout", metavar="S", type=_above_zero(float), default=1800, help="seconds for a process (default: 1800)")
     _shared_options(parser, "tuned, torch.compile or a Lockstep backend. Can repeat (default: the first two and fuse)")
 
@@ -116,6 +117,7 @@ def _bench(options: argparse.Namespace) -> str:
         accuracy=options.accuracy,
         expected=options.expected,
         update=options.update,
+        rival_cache=options.rival_cache,
     )
     return bench(settings, options.out)
 

@@ -37,7 +37,6 @@ TENSORS = (torch.Tensor, torch.nn.Parameter)
 MOST_NODES = 500_000
 
 
-
 class TensorRecording(NumberRecording):
     def __init__(self, backend: Backend, frames: list[Frame], lessons: Lessons, dynamic: bool | None = None) -> None:
         super().__init__(frames, lessons)
@@ -112,7 +111,10 @@ class TensorRecording(NumberRecording):
             if type(tensor) not in TENSORS:
                 raise Break(f"it uses a {type(tensor).__name__}, and subclasses of Tensor run eagerly")
             if id(tensor) not in self.outside or not is_ordinary(tensor):
-                raise Break("it uses a tensor that is sparse, nested, quantized, lazily negated, conjugated or zero, or on another kind of device")
+                raise Break(
+                    "it uses a tensor that is sparse, nested, quantized, lazily negated, conjugated or zero, "
+                    "or on another kind of device"
+                )
             var = self._variables[id(tensor)] = TensorVar(next(self.ids), TensorType.of(tensor))
             self.inputs.append((tensor, var, tensor.is_leaf))
             self.distinct.update(TENSORS)

@@ -29,6 +29,7 @@ class Settings:
     accuracy: bool
     expected: Path | None
     update: bool
+    rival_cache: Path | None = None
 
 
 def bench(settings: Settings, out: Path | None) -> str:
@@ -39,7 +40,8 @@ def bench(settings: Settings, out: Path | None) -> str:
     rivals = [name if name == runners.TUNED else runners.runner_of_backend(name) for name in settings.backends]
     expected = _expected(settings, rivals)
     accuracy = settings.accuracy or (expected is not None and expected.gates_accuracy(models, mode))
-    plan = schedule.Plan((runners.EAGER, *rivals), mode, settings.rounds, settings.timeout, accuracy)
+    caches = settings.rival_cache and results.output_folder(settings.rival_cache, "bench")
+    plan = schedule.Plan((runners.EAGER, *rivals), mode, settings.rounds, settings.timeout, accuracy, caches)
     folder = results.output_folder(out, "bench")
     logs = results.output_folder(folder / "logs", "bench")
 

@@ -39,12 +39,14 @@ class Plan:
     rounds: int
     timeout: float
     accuracy: bool
+    caches: Path | None = None
 
 
 @dataclass
 class _Entrant:
     row: Row
     start: Callable[[Callable[[Job], Any]], Process]
+    starts_cold: bool
     meter: Process | None = None
     first_steps: float = 0.0
     turns: list[float] = field(default_factory=list)
@@ -74,26 +76,37 @@ def measure(source: Source, plan: Plan, logs: Path, announce: Callable[[str], No
     with ExitStack() as stack:
         entrants = []
         for runner in plan.runners:
-            cache = stack.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True))
-            start = functools.partial(_start, Job(source, runner, plan.mode), cache, plan.timeout, logs)
-            entrants.append(_Entrant(Row(source.name, runner), start))
+            job = Job(source, runner, plan.mode)
+            cache = _cache_folder(job, plan.caches, stack)
+            start = functools.partial(_start, job, cache, plan.timeout, logs)
+            entrants.append(_Entrant(Row(source.name, runner), start, starts_cold=not any(cache.glob("*"))))
             stack.callback(entrants[-1].retire)
         _time_steps(entrants, plan.rounds, announce)
         for entrant in entrants:
             _fill_row(entrant, entrants[0])
-            if entrant.row.status == OK and runners.compiles(entrant.row.runner):
+            if entrant.row.status == OK and runners.compiles(entrant.row.runner) and entrant.starts_cold:
                 _time_warm_start(entrant, announce)
             if entrant.row.status == OK and plan.accuracy and entrant is not entrants[0]:
                 _check_accuracy(entrant, announce)
         return [entrant.row for entrant in entrants]
 
 
-def _start(job: Job, cache: str, timeout: float, logs: Path, kind: Callable[[Job], Any]) -> Process:
+def _file_name(text: str) -> str:
+    return re.sub(r"[^\w.]+", "-", text)
+
+
+def _cache_folder(job: Job, kept: Path | None, stack: ExitStack) -> Path:
+    if kept is not None and job.runner == runners.TORCH_COMPILE:
+        return kept.resolve() / _file_name(f"{job.source.name} {job.mode}")
+    return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True)))
+
+
+def _start(job: Job, cache: Path, timeout: float, logs: Path, kind: Callable[[Job], Any]) -> Process:
     environment = {name: os.path.join(cache, name) for name in _CACHES} | {"PYTHONUNBUFFERED": "1"}
     environment["LOCKSTEP_CACHE_MB"] = ""  # a warm start needs the cache on
     if job.runner in (runners.TUNED, runners.TORCH_COMPILE) and (allocator := tcmalloc()):
         environment["LD_PRELOAD"] = f"{allocator} {os.environ.get('LD_PRELOAD', '')}".strip()
-    log = logs / (re.sub(r"[^\w.]+", "-", f"{job.source.name} {job.runner}") + ".log")
+    log = logs / (_file_name(f"{job.source.name} {job.runner}") + ".log")
     return Process(kind, job, environment=environment, limit=timeout, log=log)
 
 
@@ -129,7 +142,10 @@ def _fill_row(entrant: _Entrant, eager: _Entrant) -> None:
             row.memory_compression = eager.totals.peak_mb / totals.peak_mb
     if not runners.compiles(row.runner):
         return
-    row.cold_start_seconds = _start_up(entrant.first_steps, row.step_seconds)
+    if entrant.starts_cold:
+        row.cold_start_seconds = _start_up(entrant.first_steps, row.step_seconds)
+    else:
+        row.warm_start_seconds = _start_up(entrant.first_steps, row.step_seconds)
     row.graphs, row.breaks = totals.counters.graphs, totals.counters.breaks
     if eager.totals is not None and eager.totals.eager_ops:
         row.compiled_share = max(0.0, 1 - totals.eager_ops / eager.totals.eager_ops)
