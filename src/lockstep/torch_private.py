@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
@@ -268,3 +269,22 @@ def lazy_bits() -> int:
     """The bits that say that a tensor's memory doesn't hold its values: it is negated, conjugated or all zero."""
     keys = torch._C.DispatchKey
     return sum(torch._C.DispatchKeySet(key).raw_repr() for key in (keys.Negative, keys.Conjugate, keys.ZeroTensor))
+
+
+# Distributed
+
+_DDP = torch.nn.parallel.DistributedDataParallel
+AROUND_DDP_FORWARD = (_DDP._pre_forward, _DDP._post_forward)
+DDP_FORWARD = _DDP._run_ddp_forward
+running_ddp = _DDP._get_active_ddp_module
+LOCAL_SHARD = "_local_tensor"  # of a DTensor
+SHARDING_MODULES = ("torch.distributed.fsdp._fully_shard", "torch.distributed.fsdp._runtime_utils")
+COLLECTIVE_MODULES = tuple(
+    f"torch.distributed.{name}"
+    for name in ("c10d_logger", "distributed_c10d", "_functional_collectives", "nn.functional")
+)
+
+
+def is_dtensor(value: Any) -> bool:
+    """Importing the class is slow, and there can be no instance until someone has."""
+    return type(value) is getattr(sys.modules.get("torch.distributed.tensor._api"), "DTensor", None)

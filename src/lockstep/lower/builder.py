@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from lockstep.errors import Location
+from lockstep.errors import Location, Unsupported
 from lockstep.graph import layout
 from lockstep.graph.ir import Node, Op, Value, View
 from lockstep.lower.stand_ins import Memory, StandIns
@@ -42,6 +42,8 @@ class GraphBuilder:
             return
         if layout.covers(target):
             memory.value = update.value
+        elif memory.shared:  # the new value includes the other parts, and a program may write those back
+            raise Unsupported("it writes part of a tensor, and a collective might be writing the rest")
         else:
             old = memory.value
             memory.value = Value(old.dtype, old.size, old.device)

@@ -2,7 +2,8 @@
 
 A piece is the calls that serve one set of results. One node for the whole trace would hide the way from one result to
 another, which hooks, `retain_grad` and `autograd.grad` can all see, and backward from one result would free what
-only another needs.
+only another needs. Under DDP a piece also ends once it has a bucket of gradients, so that those are sent while the next
+piece runs.
 """
 
 from __future__ import annotations
@@ -27,6 +28,8 @@ Edge = tuple[Any, int]
 
 EdgeName = tuple[int, TensorVar, bool]
 """The same edge in any run of a trace: that of a variable, or of its base, after so many nodes."""
+
+_FIRST_BUCKET_BYTES = 1 << 20
 
 
 def edge_of(tensor: torch.Tensor) -> Edge:
@@ -71,6 +74,24 @@ class Piece:
     outputs: tuple[Edge, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Buckets:
+    """DDP fills buckets with gradients in the order in which they are ready. Its first is small, to start early."""
+
+    capacity: int
+    sizes: Mapping[Edge, int]  # of the leaves, in bytes
+
+    def starts(self, finished: Mapping[Edge, int]) -> list[int]:
+        """The calls whose backward fills a bucket, in order. `finished` has the call that completes each leaf's."""
+        starts, room = [], min(self.capacity, _FIRST_BUCKET_BYTES)
+        for edge in sorted(finished, key=finished.__getitem__, reverse=True):
+            room -= self.sizes.get(edge, 0)
+            if room <= 0:
+                starts.append(finished[edge])
+                room = self.capacity
+        return starts[::-1]
+
+
 def reachable(roots: Sequence[Edge], stops: Container[Edge]) -> list[Any]:
     """The nodes between `roots` and the leaves or `stops`, in the order in which they were made."""
     seen: dict[Any, None] = {}
@@ -92,7 +113,9 @@ def step_of(node: Any, next_sequence_numbers: Sequence[int]) -> int:
     return bisect_right(next_sequence_numbers, torch_private.sequence_number(node))
 
 
-def cut(results: Sequence[Edge], aliases: Mapping[Edge, Edge], next_sequence_numbers: Sequence[int]) -> list[Piece]:
+def cut(
+    results: Sequence[Edge], aliases: Mapping[Edge, Edge], next_sequence_numbers: Sequence[int], buckets: Buckets | None
+) -> list[Piece]:
     """Pieces in an order in which each one's inputs come before it. The nodes of one call stay together.
 
     `aliases` gives the base of each view that is made outside the pieces. They may take one as an input.
@@ -110,18 +133,22 @@ def cut(results: Sequence[Edge], aliases: Mapping[Edge, Edge], next_sequence_num
         if earlier in step:
             served[step[earlier]] |= served[step[node]]
 
+    finished = {edge: step[node] for node, edge in reversed(links) if is_leaf(edge[0])}
+    starts = buckets.starts(finished) if buckets else []
+
     # Whatever a call serves, the calls before it serve too, so a piece that serves more results comes earlier.
-    order = sorted(set(served.values()), key=lambda bits: (-bits.bit_count(), bits))
-    inputs, outputs = ({bits: dict[Edge, None]() for bits in order} for _ in range(2))
+    home = {call: (bisect_right(starts, call), -bits.bit_count(), bits) for call, bits in served.items()}
+    order = sorted(set(home.values()))
+    inputs, outputs = ({key: dict[Edge, None]() for key in order} for _ in range(2))
     for edge in results:
-        outputs[served[step[edge[0]]]][edge] = None
+        outputs[home[step[edge[0]]]][edge] = None
     for node, edge in links:
-        reader = served[step[node]]
+        reader = home[step[node]]
         if edge in aliases or is_leaf(edge[0]):
             inputs[reader][edge] = None
-        elif (writer := served[step[edge[0]]]) != reader:
+        elif (writer := home[step[edge[0]]]) != reader:
             inputs[reader][edge] = outputs[writer][edge] = None
-    return [Piece(tuple(inputs[bits]), tuple(outputs[bits])) for bits in order]
+    return [Piece(tuple(inputs[key]), tuple(outputs[key])) for key in order]
 
 
 def backward_through(

@@ -102,7 +102,7 @@ def _make(result: Result, tensor: torch.Tensor, made: Sequence[Any]) -> Any:
         return tensor.item()
     if result.geometry is not None:
         shape, strides, offset = result.geometry
-        offset += tensor.storage_offset()
+        offset += int(tensor.storage_offset())
         if result.view_of is not None:
             return made[result.view_of].as_strided(shape, strides, offset)
         tensor = tensor.detach().as_strided(shape, strides, offset)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -51,8 +52,17 @@ class PendingBackward:
         bases = {edge: alias.base for edge, alias in self.aliases.items()}
         roots = [edge for edge in self.results if edge not in bases]
         self._refuse_python(history.reachable(roots, bases))
-        self.pieces = list(map(self._without_lost_leaves, history.cut(roots, bases, rehearsal.next_sequence_numbers)))
+        pieces = history.cut(roots, bases, rehearsal.next_sequence_numbers, self._buckets())
+        self.pieces = list(map(self._without_lost_leaves, pieces))
         self.names: dict[Edge, EdgeName] = {edge: name for name, edge in reversed(rehearsal.edges.items())}
+
+    def _buckets(self) -> history.Buckets | None:
+        trace = self._rehearsal.trace
+        if trace.job is None or trace.job.bucket_bytes is None:
+            return None
+        types = {edge: trace.tensors[position].type for edge, position in self.leaves.items()}
+        sizes = {edge: prod(kind.shape) * kind.dtype.itemsize for edge, kind in types.items()}
+        return history.Buckets(trace.job.bucket_bytes, sizes)
 
     def _add_alias(self, view: torch.Tensor, base: torch.Tensor) -> None:
         edge = history.edge_of(base)
@@ -68,7 +78,7 @@ class PendingBackward:
     def _refuse_python(self, nodes: Sequence[Any]) -> None:
         """Nothing would guard what a backward written in Python reads, such as that of a custom operator."""
         for node in nodes:
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
+            if torch_private.is_python_node(node):
                 step = history.step_of(node, self._rehearsal.next_sequence_numbers)
                 raise Unsupported(f"{node.name()} is written in Python", self._rehearsal.trace.nodes[step].where)
 

@@ -55,6 +55,8 @@ class Rehearsal(LoggingReplay):
         self._takes_numbers = False
         self.inputs = [self.stand_in(stand_ins.input_type(var)) for var in trace.tensors]
         self.initial = [self.stand_ins.memory(tensor).value for tensor in self.inputs]
+        for tensor in self.inputs:
+            stand_ins.memory(tensor).shared = trace.job is not None
         held = [View(Value(NUMBER_DTYPES[type(var.example)], 1), (), ()) for var in trace.numbers]
         super().__init__(trace, self.inputs, held)
         for var, grad in trace.grads.items():

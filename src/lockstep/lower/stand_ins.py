@@ -25,6 +25,7 @@ class Memory:
 
     value: Value
     reservation: Any  # keeps the storage's identity from being reused
+    shared: bool = False  # whether something else may be writing the parts that the trace leaves alone
 
 
 class StandIns:

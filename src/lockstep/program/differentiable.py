@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.errors import Rerun, Unsupported
+from lockstep.errors import EagerWarning, Rerun, Unsupported
 from lockstep.graph import layout, schema
 from lockstep.graph.ir import Op, Value
 from lockstep.graph.signature import Binding
@@ -42,6 +43,7 @@ class DifferentiableProgram:
         self.compiler = compiler
         self.graph = graph = partition.narrow_masks(lowered.graph)
         self.lock = threading.Lock()
+        self._warned = False
         self._draws = any(isinstance(node, Op) and schema.draws_random_numbers(node.op) for node in graph.nodes)
 
         known, pending = partition.forward_values(graph), self.pending
@@ -74,6 +76,12 @@ class DifferentiableProgram:
     def describe(self) -> str:
         backwards = [program for node in self._nodes for program in node.programs.values() if program]
         return "\n\nbackward:\n".join(program.describe() for program in (self.forward, *backwards))
+
+    def warn_of_repeat(self, reason: str) -> None:
+        if not self._warned:
+            self._warned, where = True, self.trace.nodes[0].where
+            message = f"{where}: Lockstep repeats the forward that starts here, and runs its backward eagerly: {reason}"
+            warnings.warn_explicit(message, EagerWarning, where.file, where.line)
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
         random_state = torch.get_rng_state() if self._draws else None
@@ -156,6 +164,8 @@ class _Piece:
     ) -> list[Any] | None:
         """None if it takes eager to run this backward."""
         defined = [tangent for tangent in tangents if tangent is not None]
+        if not defined:  # DDP sends these to the results that the loss didn't use
+            return [None] * len(self.piece.inputs)
         if not all(map(torch_private.is_plain, (*defined, *saved))):
             return None
         defined = [each if _is_dense(each) else each.contiguous() for each in defined]
@@ -224,5 +234,7 @@ class _CompiledBackward(torch.autograd.Function):
                 raise RuntimeError(
                     "Trying to backward through the graph a second time: pass retain_graph=True to the first call"
                 )
+            unfit = "no compiled backward fits these gradients and saved tensors"
+            piece.owner.warn_of_repeat("it is given create_graph=True" if torch.is_grad_enabled() else unfit)
             grads = call.backward(piece.piece, tangents)
         return None, *(grads or [None])

@@ -134,6 +134,13 @@ class Check:
 Node = Call | Item | Query | Arithmetic | Check
 
 
+@dataclass(frozen=True, slots=True)
+class Job:
+    """The trace runs on one rank of a distributed job, so a collective in flight may be writing beside its inputs."""
+
+    bucket_bytes: int | None = None  # under DDP, how much of the gradients it sends at a time
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Trace:
     """Input tensors are distinct objects, though their memory may overlap.
@@ -151,6 +158,7 @@ class Trace:
     nodes: tuple[Node, ...]
     outputs: tuple[Var, ...]
     varying: Mapping[TensorVar, tuple[int, ...]] = field(default_factory=dict)
+    job: Job | None = None
 
 
 class Program(Protocol):

@@ -11,6 +11,7 @@ from lockstep import torch_private
 from lockstep.capture.contents import items_of
 from lockstep.capture.recording import LONG_LOOP
 from lockstep.capture.registry import Break, rule
+from lockstep.capture.tensors.job import reduced_by_ddp
 from lockstep.capture.tensors.operations import record
 from lockstep.capture.tensors.recording import TensorRecording
 
@@ -19,7 +20,10 @@ _MOST_ROUNDS = 17  # of a loop around `backward` in one trace; fewer are taken f
 
 @rule(torch.autograd.backward)
 def _backward(rec: TensorRecording, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    for leaf in _leaves(rec, tensors):
+    leaves = _leaves(rec, tensors)
+    if rec.job is not None and reduced_by_ddp(leaves):
+        raise Break("backward reaches parameters whose gradients DistributedDataParallel reduces")
+    for leaf in leaves:
         rec.entry_grad(leaf)
     record(rec, backward, tensors, *args, **kwargs)
     key = rec.where(), "rounds"

@@ -152,7 +152,7 @@ def _metadata(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any)
     return rec.native(function, *args, **kwargs)
 
 
-def _operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = function.__name__.partition(".")[0]
     if name in _METADATA or (name == "type" and len(args) == 1 and not kwargs):
         return _metadata(rec, function, *args, **kwargs)
@@ -234,11 +234,11 @@ _FUNCTIONS = {
 
 def _operation_rule(function: Any) -> Rule | None:
     if id(function) in _FUNCTIONS:
-        return _operation
+        return operation
     if type(function) in (torch_private.Operator, torch_private.OperatorPacket):
-        return None if "c10d" in str(function) else _operation
+        return operation
     is_method = type(function) in (types.MethodDescriptorType, types.WrapperDescriptorType)
-    return _operation if is_method and function.__objclass__ is torch_private.TensorBase else None
+    return operation if is_method and function.__objclass__ is torch_private.TensorBase else None
 
 
 FINDERS.append(_operation_rule)
@@ -268,7 +268,7 @@ def _get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> A
 def _set_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor, value: Any) -> None:
     name = descriptor.__name__
     if name == "requires_grad" and type(value) is bool and tensor.is_leaf:
-        _operation(rec, torch.Tensor.requires_grad_, tensor, value)
+        operation(rec, torch.Tensor.requires_grad_, tensor, value)
     elif name == "grad":
         rec.entry_grad(tensor)
         if tensor.grad is not value:

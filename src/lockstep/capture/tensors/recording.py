@@ -16,6 +16,7 @@ from lockstep.capture.recording import Lesson, Lessons
 from lockstep.capture.registry import Break, name_of
 from lockstep.capture.steps import EACH, Ref, Step, call_template
 from lockstep.capture.tensors.graph import SIZES_VARY, InputGuard, TraceGraph, is_ordinary, varying_dim
+from lockstep.capture.tensors.job import current_job
 from lockstep.capture.tensors.numbers import NumberRecording
 from lockstep.capture.values import Symbol
 from lockstep.trace.ir import (
@@ -61,6 +62,8 @@ class TensorRecording(NumberRecording):
         self._results = self.script.bind(Step("", ()), [])
         for what, (probe, *args) in torch_private.THREAD_HOOKS.items():
             self.expect(call_template(len(args)), (probe, *args), probe(*args), f"the use of {what}", "==")
+        self.job = current_job()
+        self.expect(call_template(0), (current_job,), self.job, "the distributed job", "==")
 
     def obstacle(self) -> str | None:
         active = (what for what, (probe, *args) in torch_private.THREAD_HOOKS.items() if probe(*args))
@@ -242,9 +245,8 @@ class TensorRecording(NumberRecording):
         if not self.nodes:
             return None
         variables = tuple(var for _, var, _ in self.inputs)
-        trace = Trace(
-            variables, tuple(self.numbers), self.grads, tuple(self.nodes), tuple(self.outputs), self.varying_inputs
-        )
+        nodes, outputs = tuple(self.nodes), tuple(self.outputs)
+        trace = Trace(variables, tuple(self.numbers), self.grads, nodes, outputs, self.varying_inputs, self.job)
         graph = TraceGraph(trace, self.backend, self.numbers, self.ranges, self.sizes)
         numbers = self.bind(f"[{EACH}]", tuple(self.numbers.values()))
         self.script.effects.insert(0, Step("{0}({1}, {2})", (graph.run, tensors, numbers), target=self._results.name))
