@@ -4,6 +4,7 @@ import pytest
 
 os.environ["LOCKSTEP_STRICT"] = "1"  # a fault inside Lockstep fails the test instead of falling back to eager
 os.environ["LOCKSTEP_CACHE_MB"] = "0"  # no test sees another's programs, or the user's
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # or importing it reports to its makers
 
 
 @pytest.fixture

@@ -43,8 +43,13 @@ def compile(
     if dynamic not in (None, True, False):
         raise ValueError(f"dynamic must be None, True or False, not {dynamic!r}")
     from lockstep import backends, wrappers
+    from lockstep.integrations import _lightning
 
-    return wrappers.wrap(function, backends.resolve(backend), fullgraph, dynamic)
+    if dynamic is None and not backends.is_own(backend):
+        dynamic = False  # they are given exact sizes, so each shape costs a compilation and has to count as one
+    compiled = wrappers.wrap(function, backends.resolve(backend), fullgraph, dynamic)
+    _lightning.adopt(compiled)
+    return compiled
 
 
 def disable(function: F) -> F:

@@ -27,9 +27,20 @@ _BY_NAME: dict[str, Backend] = {"eager": _eager, "aten": _aten, "fuse": _fuse}
 
 
 def resolve(backend: object) -> Backend:
-    if isinstance(backend, str) and backend in _BY_NAME:
-        return _BY_NAME[backend]
-    raise ValueError(f"unknown backend {backend!r}: choose from {', '.join(map(repr, _BY_NAME))}")
+    if is_own(backend):
+        return _BY_NAME[str(backend)]
+    from lockstep.integrations import _dynamo
+
+    if callable(backend):
+        return _dynamo.callable_backend(backend)
+    if isinstance(backend, str) and (installed := _dynamo.installed_backend(backend)):
+        return installed
+    own = ", ".join(map(repr, _BY_NAME))
+    raise ValueError(f"unknown backend {backend!r}: choose from {own}, or an installed torch.compile backend")
+
+
+def is_own(backend: object) -> bool:
+    return isinstance(backend, str) and backend in _BY_NAME
 
 
 def release_memory() -> None:

@@ -101,6 +101,7 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 set_grad_enabled = torch._C._set_grad_enabled
 profiler_enabled = torch.autograd._profiler_enabled
 group_by_device_and_dtype = torch._C._group_tensors_by_device_and_dtype
+parse_to = torch._C._nn._parse_to
 log_api_usage = torch._C._log_api_usage_once
 enter_range = torch.ops.profiler._record_function_enter_new
 exit_range = (torch.ops.profiler._record_function_exit, torch.ops.profiler._record_function_exit._RecordFunction)
@@ -288,3 +289,32 @@ COLLECTIVE_MODULES = tuple(
 def is_dtensor(value: Any) -> bool:
     """Importing the class is slow, and there can be no instance until someone has."""
     return type(value) is getattr(sys.modules.get("torch.distributed.tensor._api"), "DTensor", None)
+
+
+# torch.compile
+
+
+def hide_from_dynamo(function: Any) -> Any:
+    """What `torch.compiler.disable` does, without importing Dynamo or adding a frame."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True
+    return function
+
+
+def dynamo_backend(name: str) -> Any:
+    return torch._dynamo.lookup_backend(name)
+
+
+@contextlib.contextmanager
+def dynamo_context(module: torch.fx.GraphModule, examples: list[torch.Tensor]) -> Iterator[None]:
+    """Backends count on Dynamo to have made a fake mode, and to have left a fake tensor on each input."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    for node, example in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
+        node.meta["example_value"] = mode.from_tensor(example)
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+        yield

@@ -8,6 +8,7 @@ import os
 import sys
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from lockstep.capture.recording import Recording
 from lockstep.capture.registry import RULES, Break, name_of, rule, type_rule
 from lockstep.capture.tensors import TensorRecording
 from lockstep.trace.ir import Backend
+
+_MOST_WRAPPERS = 8
 
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
@@ -32,6 +35,7 @@ class Compiled:
         self._function = function
         self._dispatcher = dispatcher
 
+    @torch_private.hide_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher.run(self._function, args, kwargs)
 
@@ -68,6 +72,7 @@ class ModuleCall:
     def target(self) -> Any:
         return getattr(self.module(), torch_private.PLAIN_CALL)
 
+    @torch_private.hide_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.dispatcher is None:
             return self.target()(*args, **kwargs)
@@ -77,9 +82,19 @@ class ModuleCall:
         return type(None), ()  # a copy of the module is not compiled
 
 
-def wrap(function: Any, backend: Backend, fullgraph: bool, dynamic: bool | None = None) -> Any:
-    dispatcher = Dispatcher(functools.partial(TensorRecording, backend, dynamic=dynamic), fullgraph)
+def _new_dispatcher(new_recording: Callable[..., Recording], fullgraph: bool) -> Dispatcher:
+    dispatcher = Dispatcher(new_recording, fullgraph)
     _dispatchers.add(dispatcher)
+    return dispatcher
+
+
+def like(dispatcher: Dispatcher) -> Dispatcher:
+    """Another dispatcher with the same options."""
+    return _new_dispatcher(dispatcher.new_recording, dispatcher.fullgraph)
+
+
+def wrap(function: Any, backend: Backend, fullgraph: bool, dynamic: bool | None = None) -> Any:
+    dispatcher = _new_dispatcher(functools.partial(TensorRecording, backend, dynamic=dynamic), fullgraph)
     if isinstance(function, torch.nn.Module):
         setattr(function, torch_private.COMPILED_CALL, ModuleCall(function, dispatcher))
         return function
@@ -100,15 +115,26 @@ def disable(function: Any) -> Any:
     return function
 
 
+def _find_dispatcher(compiled: Any) -> Dispatcher | None:
+    """Also looks through wrappers, such as the one that a scheduler puts around `optimizer.step`."""
+    for _ in range(_MOST_WRAPPERS):
+        if type(compiled) is Compiled:
+            return compiled._dispatcher
+        if isinstance(compiled, torch.nn.Module):
+            call = getattr(compiled, torch_private.COMPILED_CALL, None)
+            return call.dispatcher if type(call) is ModuleCall else None
+        compiled = compiled.__func__ if type(compiled) is types.MethodType else getattr(compiled, "__wrapped__", None)
+    return None
+
+
+def is_compiled(value: Any) -> bool:
+    return _find_dispatcher(value) is not None
+
+
 def dispatcher_of(compiled: Any) -> Dispatcher:
-    while type(compiled) is types.MethodType:
-        compiled = compiled.__func__
-    if type(compiled) is Compiled:
-        return compiled._dispatcher
-    call = getattr(compiled, torch_private.COMPILED_CALL, None)
-    if type(call) is ModuleCall and call.dispatcher is not None:
-        return call.dispatcher
-    raise TypeError(f"this {type(compiled).__name__} did not come from lockstep.compile")
+    if (dispatcher := _find_dispatcher(compiled)) is None:
+        raise TypeError(f"this {type(compiled).__name__} did not come from lockstep.compile")
+    return dispatcher
 
 
 def forget_segments() -> None:

@@ -1,6 +1,7 @@
 """Breaks anywhere, with the modes and context managers that hold across them."""
 
 import contextlib
+import copy
 import os
 import warnings
 
@@ -420,3 +421,22 @@ def test_a_generator_dropped_inside_with_is_closed_on_time():
 
     jit = compare(lambda jit: calls(jit(f), torch.ones(2, 2), torch.ones(2, requires_grad=True)), graphs=None)
     assert "dropped inside" in jit.warnings[0]
+
+
+def test_a_deep_copy_of_a_lone_tensor_is_in_the_graph(backend):
+    def scenario(jit):
+        f, inputs = jit(lambda x: copy.deepcopy(x).add_(1)), [torch.randn(2, 3) for _ in range(3)]
+        return [*map(f, inputs)], inputs
+
+    compare(scenario, backend=backend)
+
+
+def test_a_deep_copy_that_breaks_is_one_break_and_keeps_shared_memory():
+    def f(x):
+        y = x * 2
+        twins = copy.deepcopy({"whole": y, "row": [y[0]]})
+        twins["row"][0].zero_()
+        return twins["whole"] + y
+
+    jit = compare(lambda jit: [*map(jit(f), [torch.randn(2, 3) for _ in range(6)])], graphs=2, breaks=1)
+    assert len(jit.warnings) == 1 and all(stats.compiled for stats in jit.history[2:])

@@ -328,6 +328,17 @@ def instance_dict(rec: Recording, obj: Any) -> dict[str, Any] | None:
     return namespace
 
 
+def behind_proxy(rec: Recording, obj: Any) -> Any:
+    """What a weak proxy stands for. Anything else passes through."""
+    if type(obj) not in weakref.ProxyTypes:
+        return obj
+    try:
+        referent = obj.__sizeof__.__self__
+    except (AttributeError, ReferenceError):
+        raise Break("it uses a weak proxy of a class, or of an object that has gone") from None
+    return rec.read("{0}.__sizeof__.__self__", (rec.operand(obj),), referent, "{0}")
+
+
 def lookup(rec: Recording, cls: type, name: str, after: type | None = None) -> Any:
     """What `cls` or a base defines as `name`, or MISSING. With `after`, only the bases that follow it count."""
     if after is None and (found := rec.lookups.get((id(cls), name), rec)) is not rec:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
@@ -91,10 +92,22 @@ class Recording(Machine):
             result = self.call_natively(function, args, kwargs) if self.spoiled else self.call(function, args, kwargs)
         except Raised:
             raise
-        except Exception:
-            self.pending = function, args, kwargs
-            raise
-        self.deliver(result)
+        except Exception as error:
+            if type(error) is not Break or self.spoiled or not (lesson := self._copy_under_way()):
+                self.pending = function, args, kwargs
+                raise
+            self.spoil(error.reason, lesson)
+        else:
+            return self.deliver(result)
+        self.deliver(self.call_natively(function, args, kwargs))
+
+    def _copy_under_way(self) -> Lesson | None:
+        """A deep copy keeps a table of `id`s, which no guard could match after a break. So all of it must be one."""
+        for depth, frame in enumerate(self.frames if self.may_resume else ()):
+            if frame.code.code is copy.deepcopy.__code__:
+                lesson = user_location(self.frames[:depth]), frame.code.title
+                return None if lesson in self.lessons else lesson
+        return None
 
     def generator_made(self, frame: Frame) -> None:
         self.generators.append(frame)

@@ -53,10 +53,10 @@ class AtenProgram:
             outputs = [_view(memory[view.value], view) for view in self.graph.outputs]
         return self.interface.finish([*tensors, *outputs])
 
-    def steps(
+    def load(
         self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number], memory: dict[Value, torch.Tensor]
-    ) -> Iterator[Op]:
-        """Run the nodes, writing to no input. After each operator, `memory` has its values as flat tensors."""
+    ) -> None:
+        """Put the graph's inputs and constants in `memory`, as flat tensors."""
         graph = self.graph
         memory.update(graph.constants)
         memory.update((value, _flat(tensor, value)) for value, tensor in zip(graph.tensors, tensors, strict=True))
@@ -65,6 +65,13 @@ class AtenProgram:
                 memory[value] = torch.tensor([number], dtype=value.dtype, device=value.device)
             except (RuntimeError, ValueError, OverflowError) as error:
                 raise Rerun(f"{number} is not a machine number") from error
+
+    def steps(
+        self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number], memory: dict[Value, torch.Tensor]
+    ) -> Iterator[Op]:
+        """Run the nodes, writing to no input. After each operator, `memory` has its values as flat tensors."""
+        graph = self.graph
+        self.load(tensors, numbers, memory)
 
         def tensor_of(view: View) -> torch.Tensor:
             if view.value not in memory:

@@ -221,6 +221,7 @@ class _CompiledBackward(torch.autograd.Function):
         return ctx.piece.results(outputs, ctx.binding)
 
     @staticmethod
+    @torch_private.hide_from_dynamo
     def backward(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         piece, call = ctx.piece, ctx.call
         saved = ctx.saved_tensors if piece.saved else ()  # as in eager, a node that saved nothing can run twice

@@ -11,7 +11,9 @@ import dataclasses
 import enum
 import functools
 import inspect
+import importlib.util
 import itertools
+import json
 import math
 import operator
 import os
@@ -366,3 +368,36 @@ def sample_print(n, state):
     state.items.reverse()
     print(state.items)
     state.items.reverse()
+
+
+def sample_json(n, state):
+    parsed = json.loads(f'{{"n": [{n}]}}')
+    parsed["n"].append(state.count)
+    state.log.append(parsed)
+    return json.dumps([n, state.table], sort_keys=True), attempt(json.loads, "{")[:1]
+
+
+def sample_installed_packages(n, state):
+    return importlib.util.find_spec("json") is not None, importlib.util.find_spec(f"no_such_package_{n}")
+
+
+class Holder(list):
+    def __call__(self, k):
+        return k * 2
+
+
+_HOLDERS = [Holder([k]) for k in range(3)]
+_PROXIES = [weakref.proxy(each) for each in _HOLDERS]
+
+
+def sample_weak_proxy(n, state):
+    proxy = _PROXIES[n]
+    proxy.mark = n + 1
+    kinds = isinstance(proxy, Holder), isinstance(proxy, collections.abc.Sequence), isinstance(proxy, dict)
+    return kinds, proxy.mark, _HOLDERS[n].mark, proxy[0], len(proxy), proxy(n), getattr(proxy, "absent", None)
+
+
+def sample_copy_of_a_partial(n, state):
+    twin = copy.deepcopy(functools.partial(sorted, state.items, reverse=bool(n)))
+    state.log.append(twin())
+    return twin.args[0] is state.items, twin.keywords, "<lambda>" in str(lambda: n), "attempt" in repr(attempt)

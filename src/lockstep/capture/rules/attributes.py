@@ -7,11 +7,13 @@ import collections
 import functools
 import threading
 import types
+import weakref
 from typing import Any
 
 from lockstep.capture.contents import (
     attribute,
     bases_of,
+    behind_proxy,
     class_entry,
     class_view,
     fetch,
@@ -133,6 +135,10 @@ def _of_method(rec: Recording, method: Any, name: str) -> Any:
     return _get(rec, attribute(rec, method, "__func__"), name)
 
 
+def _of_proxy(rec: Recording, proxy: Any, name: str) -> Any:
+    return _get(rec, behind_proxy(rec, proxy), name)
+
+
 def _of_constant(rec: Recording, obj: Any, name: str) -> Any:
     return rec.fixed(getattr(obj, name, MISSING))
 
@@ -144,6 +150,7 @@ def _native_getter(owner: type) -> Any:
     if owner.__name__ == "pybind11_type":
         return _of_class
     special = {type: _of_class, types.ModuleType: _of_module, super: _of_super, types.MethodType: _of_method}
+    special |= dict.fromkeys(weakref.ProxyTypes, _of_proxy)
     return (special | dict.fromkeys((types.GenericAlias, types.UnionType), _of_constant)).get(owner)
 
 
@@ -360,7 +367,8 @@ def _instance_check(rec: Recording, _: Any, cls: type, obj: Any) -> Any:
         return True
     if type(obj) is Generator:
         return cls is types.GeneratorType
-    return lookup(rec, type(obj), "__class__") is not _CLASS and rec.call(prelude.claims_class, (obj, cls))
+    pretends = type(obj) in weakref.ProxyTypes or lookup(rec, type(obj), "__class__") is not _CLASS
+    return pretends and rec.call(prelude.claims_class, (obj, cls))
 
 
 @rule(vars(type)["__subclasscheck__"])
@@ -373,6 +381,9 @@ def _subclass_check(rec: Recording, check: Any, cls: type, other: Any) -> bool:
 @rule(_abc._abc_instancecheck, _abc._abc_subclasscheck)
 def _abstract_check(rec: Recording, check: Any, cls: type, obj: Any) -> bool:
     if check is _abc._abc_instancecheck:
+        if type(obj) in weakref.ProxyTypes and query(rec, _abc._abc_subclasscheck, cls, type(obj)):
+            return True
+        obj = behind_proxy(rec, obj)
         if lookup(rec, type(obj), "__class__") is not _CLASS and type(obj) is not Generator:
             raise Break(f"a {type(obj).__name__} overrides __class__")
         obj = obj.__class__

@@ -9,13 +9,24 @@ import types
 from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
-from lockstep.capture.contents import attribute, bases_of, entries_of, fetch, field, items_of, keyed_view, lookup
+from lockstep.capture.contents import (
+    attribute,
+    bases_of,
+    entries_of,
+    fetch,
+    field,
+    instance_dict,
+    items_of,
+    keyed_view,
+    keys_of,
+    lookup,
+)
 from lockstep.capture.interpreter import machine, prelude, primitives
 from lockstep.capture.interpreter.decode import decode
 from lockstep.capture.interpreter.frames import Frame, bind_arguments
 from lockstep.capture.interpreter.machine import Enter, Raised
 from lockstep.capture.interpreter.primitives import MISSING, NULL
-from lockstep.capture.pure import pinned
+from lockstep.capture.pure import pinned, query
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import FINDERS, RULES, Break, Rule, methods, name_of, redirect, rule, type_rule
 from lockstep.capture.script import is_mutable_class
@@ -184,6 +195,27 @@ def _call_partial(rec: Recording, _: Any, partial: Any, /, *args: Any, **kwargs:
     if any(arg is getattr(functools, "Placeholder", MISSING) for arg in leading):
         raise Break("functools.Placeholder is not supported")
     return rec.call(attribute(rec, partial, "func"), (*leading, *args), keywords | kwargs)
+
+
+@rule(functools.partial.__reduce__)
+def _take_partial_apart(rec: Recording, _: Any, partial: Any) -> Any:
+    function, args, keywords = (attribute(rec, partial, name) for name in ("func", "args", "keywords"))
+    if type(partial) is not functools.partial or keys_of(rec, instance_dict(rec, partial)):
+        raise Break("it copies a functools.partial that has attributes of its own")
+    return functools.partial, (function,), (function, args, keywords, None)
+
+
+@rule(vars(functools.partial)["__setstate__"])
+def _fill_partial(rec: Recording, method: Any, partial: Any, state: Any) -> Any:
+    if id(partial) in rec.outside or type(state) is not tuple or not state or state[-1] is not None:
+        raise Break("it sets the state of a functools.partial")
+    return rec.native(method, partial, state)
+
+
+@rule(types.FunctionType.__repr__)
+def _function_text(rec: Recording, method: Any, function: Any) -> str:
+    """The address in a new function's text is arbitrary, so the recorded one is as good as any."""
+    return query(rec, method, function) if id(function) in rec.outside else rec.native(method, function)
 
 
 @rule(operator.call)

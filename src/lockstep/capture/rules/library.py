@@ -5,7 +5,11 @@ from __future__ import annotations
 import contextvars
 import functools
 import importlib
+import importlib.metadata
+import importlib.util
+import json
 import logging
+import operator
 import random
 import re
 import sys
@@ -15,7 +19,7 @@ import warnings
 import weakref
 from typing import Any
 
-from lockstep.capture.contents import fetch, lookup
+from lockstep.capture.contents import behind_proxy, fetch, lookup
 from lockstep.capture.interpreter import prelude, primitives
 from lockstep.capture.interpreter.decode import decode
 from lockstep.capture.interpreter.frames import call_from, callers, handled_exception
@@ -23,7 +27,7 @@ from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.pure import data, derive, pinned, query
 from lockstep.capture.recording import Effect, Lesson, Recording
-from lockstep.capture.registry import Break, redirect, rule, type_rule
+from lockstep.capture.registry import Break, methods, redirect, rule, type_rule
 from lockstep.capture.steps import call_template
 from lockstep.capture.values import is_constant
 
@@ -96,6 +100,9 @@ def _import_module(rec: Recording, function: Any, name: str, package: str | None
     return _imported(rec, None if pinned(rec, (name, package))[0].startswith(".") else name, function, name, package)
 
 
+rule(importlib.util.find_spec, importlib.metadata.version, importlib.metadata.metadata)(query)
+
+
 def _imported(rec: Recording, name: str | None, function: Any, *args: Any) -> Any:
     """A module's body runs once, so running it for real is right. Replays find the module in `sys.modules`."""
     modules = rec.fixed(sys.modules)
@@ -127,6 +134,13 @@ def _cached(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 @rule(re.compile, re.escape, re.match, re.search, re.fullmatch, re.findall, re.split, re.sub)
 def _regex(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return derive(rec, function, *pinned(rec, args), **pinned(rec, kwargs))
+
+
+@rule(json.loads, json.dumps)
+def _json(rec: Recording, function: Any, value: Any, /, **options: Any) -> Any:
+    if any(map(callable, options.values())):
+        raise Break(f"json.{function.__name__}() is given a function or a class to call")
+    return derive(rec, function, pinned(rec, value), **pinned(rec, options))
 
 
 rule(sys.intern)(derive)
@@ -182,6 +196,16 @@ def _weak_reference(rec: Recording, kind: Any, obj: Any, callback: None = None) 
 @rule(weakref.ref.__call__)
 def _dereference(rec: Recording, method: Any, reference: Any) -> Any:
     return rec.read("{1}({0})", (rec.operand(reference), method), method(reference), "{0}()")
+
+
+_FORWARDED = {"__setattr__": setattr, "__delattr__": delattr, "__call__": operator.call, "__bool__": bool}
+_FORWARDED |= {"__len__": len, "__iter__": iter, "__str__": str, "__contains__": operator.contains}
+_FORWARDED |= {f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "getitem", "setitem", "delitem")}
+
+
+@rule(*methods(weakref.ProxyTypes, " ".join(_FORWARDED)))
+def _through_weak_proxy(rec: Recording, method: Any, proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return rec.call(_FORWARDED[method.__name__], (behind_proxy(rec, proxy), *args), kwargs)
 
 
 def _current(variable: contextvars.ContextVar[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from lockstep.capture.pure import derive, pinned, query
 from lockstep.capture.registry import Break, rule
+from lockstep.capture.rules.calls import call_function
 from lockstep.capture.rules.operators import PURE_TYPES
 from lockstep.capture.steps import call_template
 from lockstep.capture.tensors.numbers import NUMBERS
@@ -124,6 +126,22 @@ def _full(rec: TensorRecording, factory: Any, /, *args: Any, **kwargs: Any) -> A
     if len(args) != position + 1 or not _varies(rec, args[-1]) or kwargs.get("requires_grad"):
         return record(rec, factory, *args, **kwargs)
     return record(rec, torch.Tensor.fill_, record(rec, factory, *args[:-1], type(args[-1])(), **kwargs), args[-1])
+
+
+@rule(copy.deepcopy)
+def _deep_copy(rec: TensorRecording, deepcopy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A lone tensor has no memory to share with other copies, so a clone will do."""
+    tensor = args[0] if len(args) == 1 and not kwargs else None
+    if type(tensor) is torch.Tensor and rec.variable(tensor) and not tensor.requires_grad:
+        rec.entry_grad(tensor)
+        if tensor.grad is None and rec.has_no_attributes(tensor) and rec.call(torch.Tensor.is_contiguous, (tensor,)):
+            return record(rec, torch.clone, tensor)
+    return call_function(rec, deepcopy, *args, **kwargs)
+
+
+@rule(torch.Tensor.__deepcopy__)
+def _copy_with_memory(rec: TensorRecording, _: Any, /, *args: Any) -> Any:
+    raise Break("it makes a deep copy of something that holds a tensor")
 
 
 @functools.cache

@@ -119,6 +119,9 @@ def record(rec: TensorRecording, target: Any, /, *args: Any, **kwargs: Any) -> A
     except Exception as error:
         rec.spoil(f"{name}() raised {type(error).__name__}", (rec.where(), name))
         raise Raised(without_own_frames(error)) from None
+    if not rec.trains and _has_history(result):
+        rec.spoil("")
+        raise Raised(RuntimeError(_INFERENCE_ONLY.format(getattr(rec.backend, "name", ""))))
     if result is not NotImplemented:
         try:
             rec.add_call(target, traced_args, traced_kwargs, _result_template(rec, result))
@@ -127,6 +130,17 @@ def record(rec: TensorRecording, target: Any, /, *args: Any, **kwargs: Any) -> A
         except Exception as fault:  # the call has been made, and must not be made again
             rec.spoil(describe_fault(fault))
     return result
+
+
+_INFERENCE_ONLY = (
+    "the backend {0!r} only does inference, and this call needs gradients. "
+    'Make the call under torch.no_grad(), or train with backend="fuse".'
+)
+
+
+def _has_history(result: Any) -> bool:
+    results = result if isinstance(result, tuple | list) else (result,)
+    return torch.is_grad_enabled() and any(type(each) in TENSORS and each.grad_fn is not None for each in results)
 
 
 def filled(rec: TensorRecording, value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -150,6 +164,9 @@ def _metadata(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any)
     if function.__name__ == "result_type":
         rec.mode()
     return rec.native(function, *args, **kwargs)
+
+
+rule(torch_private.parse_to)(_metadata)
 
 
 def operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -42,6 +42,7 @@ class TensorRecording(NumberRecording):
     def __init__(self, backend: Backend, frames: list[Frame], lessons: Lessons, dynamic: bool | None = None) -> None:
         super().__init__(frames, lessons)
         self.backend = backend
+        self.trains: bool = getattr(backend, "trains", True)
         self.dynamic = dynamic
         self.inputs: list[tuple[torch.Tensor, TensorVar, bool]] = []  # with whether each was a leaf
         self.varying_inputs: dict[TensorVar, tuple[int, ...]] = {}

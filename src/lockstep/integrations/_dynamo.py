@@ -1,0 +1,85 @@
+"""Both ways between Lockstep and torch.compile: being one of its backends, and using the others."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+import lockstep
+from lockstep import torch_private
+from lockstep.capture.interpreter.decode import decode
+from lockstep.errors import Location
+from lockstep.program.foreign import ForeignBackend
+
+
+def backend(
+    module: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`torch.compile(backend="lockstep")`. The options are those of `lockstep.compile`, and modes have no effect."""
+    lines = module.code.splitlines()  # which also makes Dynamo's lazy module write its `forward`
+    _point_to_source(module, lines)
+    return lockstep.compile(module.forward, **(options or {}))
+
+
+def _point_to_source(module: torch.fx.GraphModule, lines: Sequence[str]) -> None:
+    """Make warnings and reports name the user's lines, and not those of the code that fx wrote."""
+    origins = {}
+    for node in module.graph.nodes:
+        if frames := re.findall(r'File "(.+)", line (\d+)', node.stack_trace or ""):
+            origins[node.name] = Location(frames[-1][0], int(frames[-1][1]))
+    assigned = [re.match(r"\s*(\w*)", line) for line in lines]
+    by_line = {number: origins.get(name[1]) for number, name in enumerate(assigned, 1) if name}
+    code = decode(module.forward.__code__, module.forward.__globals__)
+    first = next(iter(origins.values()), None)
+    code.locations[:] = [by_line.get(place.line) or first or place for place in code.locations]
+
+
+class _Known(NamedTuple):
+    module: str | None = None  # importing it registers the backend
+    package: str | None = None
+    trains: bool = True
+    settings: Mapping[str, Any] = {}  # those that keep eager's results
+
+
+_TENSORRT = _Known("torch_tensorrt", "torch-tensorrt", trains=False)
+_KNOWN = {
+    "inductor": _Known(settings={"config_patches": {"fallback_random": True}}),
+    "openvino": _Known("openvino", "openvino", False, {"options": {"config": {"INFERENCE_PRECISION_HINT": "f32"}}}),
+    "tensorrt": _TENSORRT,
+    "torch_tensorrt": _TENSORRT,
+    "tvm": _Known("tvm", "apache-tvm", trains=False),
+}
+
+
+def installed_backend(name: str) -> ForeignBackend | None:
+    known = _KNOWN.get(name, _Known())
+    if known.module:
+        try:
+            importlib.import_module(known.module)
+        except ModuleNotFoundError as error:
+            raise ImportError(f"the backend {name!r} needs a package: pip install {known.package}") from error
+    if name not in torch.compiler.list_backends(exclude_tags=()):
+        return None
+    compile_graph = functools.partial(torch_private.dynamo_backend(name), **known.settings)
+    return ForeignBackend(name, functools.partial(_as_dynamo_would, compile_graph), known.trains)
+
+
+def callable_backend(compile_graph: Callable[..., Any]) -> ForeignBackend:
+    name = getattr(compile_graph, "__name__", type(compile_graph).__name__)
+    return ForeignBackend(name, functools.partial(_as_dynamo_would, compile_graph))
+
+
+def _as_dynamo_would(
+    compile_graph: Callable[..., Any], module: torch.fx.GraphModule, examples: list[torch.Tensor]
+) -> Callable[..., Any]:
+    with torch_private.dynamo_context(module, examples):
+        return compile_graph(module, examples)

@@ -1,0 +1,43 @@
+"""A drop-in for `transformers.Trainer` whose forward, backward, clipping and optimizer run compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lockstep.integrations import require
+from lockstep.integrations._hooks import compile_method, compile_updates
+
+transformers = require("transformers", "transformers")
+require("accelerate", "transformers")
+
+__all__ = ["Trainer", "TrainerMixin"]
+
+
+class TrainerMixin:
+    """Goes before any subclass of `transformers.Trainer` in a class's bases.
+
+    `compile_options` are keyword arguments for `lockstep.compile`. They can also be set on the class.
+    """
+
+    compile_options: Mapping[str, Any] = {}
+
+    def __init__(self, *args: Any, compile_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        if compile_options is not None:
+            self.compile_options = dict(compile_options)
+        for name in ("training_step", "prediction_step"):
+            compile_method(self, name, self.compile_options)
+        super().__init__(*args, **kwargs)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise TypeError(f"TrainerMixin must come before the Trainer in the bases of {cls.__name__}")
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()  # type: ignore[misc]
+        compile_updates(self.accelerator, self.compile_options)  # type: ignore[attr-defined]
+
+
+class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[name-defined]
+    """`transformers.Trainer`, with one more keyword argument: `compile_options`."""
