@@ -7,7 +7,7 @@ from operators.against_eager import agree, with_backward
 from torch.nn import functional as F
 
 import lockstep
-from lockstep.kernels.cpu import routines, twister
+from lockstep.kernels.cpu import blas, routines, twister
 from lockstep.kernels.cpu.generate import generate
 from lockstep.native import jit, symbols
 from lockstep.native.ir import Module
@@ -104,10 +104,9 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("through", ["blas", "aten"])
-def test_products_take_any_layout(through, dtype, hide):
-    if through == "aten":
-        hide("gemm_")
+@pytest.mark.parametrize("through", ["blas", "own"])
+def test_products_take_any_layout(through, dtype, monkeypatch):
+    monkeypatch.setattr(blas, "suits", lambda node: through == "blas")
     torch.manual_seed(0)
     for batch, rows, depth, columns in [((), 5, 7, 3), ((), 1, 7, 1), ((), 4, 1, 6), ((20,), 33, 40, 35)]:
         left, right = torch.randn(*batch, rows, depth, dtype=dtype), torch.randn(*batch, depth, columns, dtype=dtype)

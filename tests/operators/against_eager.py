@@ -2,12 +2,15 @@
 
 import copy
 import warnings
+from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import torch
 from torch.utils import _pytree
 
 import lockstep
+from lockstep.program.native import NativeProgram
 
 # Relative and absolute: `torch.testing.assert_close`'s defaults.
 TOLERANCES = {
@@ -205,6 +208,23 @@ def agree(function, *args, kernels=None, library_calls=0, **options):
     assert kernels in (None, stats.kernels), f"{stats.kernels} kernels, not {kernels}"
     assert library_calls in (None, stats.library_calls), f"{stats.library_calls} library calls, not {library_calls}"
     return stats
+
+
+@contextmanager
+def programs():
+    """Collects the fused graph of each CPU program that is built."""
+    graphs, build = [], NativeProgram.__init__
+
+    def spy(program, lowered, graph, *rest):
+        graphs.append(graph)
+        build(program, lowered, graph, *rest)
+
+    with mock.patch.object(NativeProgram, "__init__", spy):
+        yield graphs
+
+
+def nodes_of(graphs, kind):
+    return [node for graph in graphs for node in graph.nodes if isinstance(node, kind)]
 
 
 def with_backward(function):

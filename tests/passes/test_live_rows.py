@@ -1,9 +1,10 @@
 import pytest
 import torch
-from operators.against_eager import agree
+from operators.against_eager import agree, nodes_of, programs
 from torch.nn import functional as F
 
 import lockstep
+from lockstep.graph.loops import Matmul
 
 ROWS, WIDTH, CLASSES = 70, 16, 300
 
@@ -28,11 +29,11 @@ def loss_of(logits, labels, **options):
     return F.cross_entropy(logits.flatten(0, 1), labels, **options)
 
 
-def skips_rows(step, *args):
-    compiled = lockstep.compile(step, fullgraph=True)
-    for _ in range(2):
-        compiled(*(arg.detach().requires_grad_(arg.requires_grad) for arg in args))
-    return "Partition" in lockstep.explain(compiled)
+def live_products(step, *args):
+    """Check against eager, and count the products that run on some of their rows."""
+    with programs() as graphs:
+        agree(step, *args, library_calls=None)
+    return sum(node.live is not None for node in nodes_of(graphs, Matmul))
 
 
 SKIPPING = {
@@ -42,22 +43,72 @@ SKIPPING = {
     "soft cap": lambda h, w, b, y: [loss_of((F.linear(h, w, b) / 5).tanh() * 5, y)],
     "class weights": lambda h, w, b, y: [loss_of(F.linear(h, w), y, weight=b.detach().abs())],
     "late labels": lambda h, w, b, y: [loss_of(F.linear(h, w, b), y.roll(1))],
+    "bias in place": lambda h, w, b, y: [loss_of(F.linear(h, w).add_(b), y)],
+    "row temperature": lambda h, w, b, y: [loss_of(F.linear(h, w, b) * h[..., :1].sigmoid(), y)],
 }
-KEEPING = {
+IN_BACKWARD = {
     "returned logits": lambda h, w, b, y: [loss_of(z := F.linear(h, w, b), y), z],
     "accuracy": lambda h, w, b, y: [loss_of(z := F.linear(h, w, b), y), z.argmax(-1)],
+}
+KEEPING = {
     "second loss": lambda h, w, b, y: [loss_of(z := F.linear(h, w, b), y) + z.square().mean()],
     "other labels": lambda h, w, b, y: [loss_of(z := F.linear(h, w, b), y) + loss_of(z, y.flip(0))],
     "label smoothing": lambda h, w, b, y: [loss_of(F.linear(h, w, b), y, label_smoothing=0.1)],
-    "row temperature": lambda h, w, b, y: [loss_of(F.linear(h, w, b) * h[..., :1], y)],
 }
 
 
-@pytest.mark.parametrize("name", [*SKIPPING, *KEEPING])
+@pytest.mark.parametrize("name", [*SKIPPING, *IN_BACKWARD, *KEEPING])
 def test_rows_are_skipped_only_where_nothing_sees_them(name):
-    step = step_with((SKIPPING | KEEPING)[name])
-    agree(step, *arguments(0.8), library_calls=None)
-    assert skips_rows(step, *arguments(0.8)) == (name in SKIPPING)
+    step = step_with((SKIPPING | IN_BACKWARD | KEEPING)[name])
+    assert live_products(step, *arguments(0.8)) == (3 if name in SKIPPING else 2 if name in IN_BACKWARD else 0)
+
+
+def rms_norm(x, weight):
+    return x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
+
+
+class Encoder(torch.nn.Module):
+    """Its tokens mix once, and are then on their own through two products."""
+
+    def __init__(self, norm, width=WIDTH):
+        super().__init__()
+        self.norm, self.scale = norm, torch.nn.Parameter(torch.rand(width) + 0.5)
+        self.mix, self.up, self.down = (torch.nn.Linear(width, width) for _ in range(3))
+        self.head = torch.nn.Linear(width, CLASSES)
+
+    def forward(self, x):
+        x = self.mix(x).cumsum(1) / 8
+        return self.norm(x + F.dropout(self.down(F.gelu(self.up(x))), 0.2), self.scale)
+
+
+NORMS = {"layer": lambda x, weight: F.layer_norm(x, weight.shape, weight, weight * 2), "rms": rms_norm}
+HEADS = {
+    "labels": lambda net, x, y: loss_of(net.head(net(x)), y),
+    "first token": lambda net, x, y: net.head(net(x)[:, 0]).square().mean(),
+    "last token": lambda net, x, y: net.head(net(x)[:, -1, :].tanh()).square().mean(),
+}
+
+
+@pytest.mark.parametrize("width", [WIDTH, ROWS])  # square matrices must not be mistaken for their transposes
+@pytest.mark.parametrize(
+    ("head", "norm"), [("labels", "layer"), ("labels", "rms"), ("first token", "layer"), ("last token", "rms")]
+)
+def test_skipping_reaches_back_to_where_tokens_last_mix(head, norm, width):
+    def step(net, x, labels):
+        (loss := HEADS[head](net, x, labels)).backward()
+        return loss.detach()
+
+    labels = arguments(0.7)[-1]
+    count = live_products(step, Encoder(NORMS[norm], width), torch.randn(2, ROWS // 2, width), labels)
+    assert count == (9 if head == "labels" else 6)
+
+
+def test_two_tokens_that_are_read_keep_every_row():
+    def step(net, x):
+        hidden = net(x)
+        (hidden[:, 0] * hidden[:, 5]).sum().backward()
+
+    assert live_products(step, Encoder(rms_norm), torch.randn(2, 20, WIDTH)) == 0
 
 
 @pytest.mark.parametrize("classes", [CLASSES, 40_000])

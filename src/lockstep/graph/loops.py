@@ -1,4 +1,4 @@
-"""The nodes that operators decompose into: loops over expressions, matrix products and random masks.
+"""The nodes that operators decompose into: loops over expressions, matrix products, attention and random masks.
 
 A loop counts from 0 to its size. Each view in its body is a merged walk (`layout.walk`) that gives an address for
 each count, or has no dimensions and gives the same one always. So every address is affine, and no shape is left.
@@ -7,9 +7,9 @@ each count, or has no dimensions and gives the same one always. So every address
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 
@@ -19,6 +19,8 @@ from lockstep.graph.sizes import hint, quotient
 
 if TYPE_CHECKING:
     from lockstep.graph.text import Names
+
+N = TypeVar("N", "Matmul", "Attention")
 
 POSITION = Value(torch.int64, 1 << 62)
 """Its element i is i, so a view of it is an index expression. It takes no memory."""
@@ -173,21 +175,99 @@ class Loop:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Matmul:
-    """`out = left @ right`, with equal leading batch dimensions. Each matrix has a layout that BLAS takes."""
+    """`out = left @ right`, with equal leading batch dimensions.
+
+    The rows, the columns and the depth may each be several dimensions, as many as `ranks` says. That is how a
+    convolution is a product. Otherwise each matrix has a layout that BLAS takes.
+
+    If `onto` is set, the result is that value with the product added at `out`. Nothing else reads that value, so it is
+    changed in place.
+    """
 
     left: View
     right: View
     out: View
     where: Location
     live: Live | None = None
+    ranks: tuple[int, int, int] | None = None
+    onto: Value | None = None
 
     @property
     def reads(self) -> list[Value]:
-        return [self.left.value, self.right.value, *([self.live.length] if self.live else [])]
+        return [self.left.value, self.right.value, *self.takes.values(), *([self.live.length] if self.live else [])]
 
     @property
     def defines(self) -> list[Value]:
         return [self.out.value]
+
+    @property
+    def takes(self) -> dict[Value, Value]:
+        return {} if self.onto is None else {self.out.value: self.onto}
+
+    def axes(self) -> list[list[tuple[int, ...]]]:
+        """The batch, rows, columns and depth: each dimension's size, and its strides in the left, right and result."""
+        rows, columns, depth = self.ranks or (1, 1, 1)
+        batch = len(self.out.shape) - rows - columns
+        views = (self.left, self.right, self.out)
+
+        def axis(rank: int, *starts: int | None) -> list[tuple[int, ...]]:
+            shape = next(view.shape[start:] for view, start in zip(views, starts, strict=True) if start is not None)
+            strides = [
+                (0,) * rank if start is None else v.strides[start:] for v, start in zip(views, starts, strict=True)
+            ]
+            return list(zip(shape[:rank], *strides, strict=False))
+
+        return [
+            axis(batch, 0, 0, 0),
+            axis(rows, batch, None, batch),
+            axis(columns, None, batch + depth, batch + rows),
+            axis(depth, batch + rows, batch, None),
+        ]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Attention:
+    """`out = (softmax(query @ key.T * scale + bias) * keep * boost) @ value`, or with a `grad` its backward.
+
+    Each view is batch x heads x rows x columns, and several heads may share a head of `key` and `value`. `top` and
+    `total` are each row's largest score and its sum of exponentials. Backward reads those and `out`. The columns are
+    contiguous in all but `query`, `key` and `value`.
+    """
+
+    query: View
+    key: View
+    value: View
+    out: View
+    top: View
+    total: View
+    scale: float
+    where: Location
+    bias: View | None = None
+    keep: View | None = None
+    boost: float = 1.0
+    causal: bool = False
+    safe: bool = True  # a row with every key hidden gives zeros, and not NaN
+    grad: View | None = None
+    to_query: View | None = None
+    to_key: View | None = None
+    to_value: View | None = None
+    to_bias: View | None = None
+
+    @property
+    def reads(self) -> list[Value]:
+        saved = (self.out, self.top, self.total, self.grad) if self.grad else ()
+        return [view.value for view in (self.query, self.key, self.value, self.bias, self.keep, *saved) if view]
+
+    @property
+    def defines(self) -> list[Value]:
+        gradients = (self.to_query, self.to_key, self.to_value, self.to_bias)
+        return [view.value for view in (gradients if self.grad else (self.out, self.top, self.total)) if view]
+
+
+def with_views(node: N, change: Callable[[View], View]) -> N:
+    """`node` with each of its views replaced."""
+    views = {each.name: view for each in fields(node) if type(view := getattr(node, each.name)) is View}
+    return replace(node, **{name: change(view) for name, view in views.items()})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -279,7 +279,7 @@ class Function:
         self.write(f"br {condition}, label %{rest}, label %{label}\n{rest}:")
 
     @contextmanager
-    def loop(self, start: Reg | int, stop: Reg | int, step: int = 1) -> Iterator[Reg]:
+    def loop(self, start: Reg | int, stop: Reg | int, step: Reg | int = 1) -> Iterator[Reg]:
         counter = Variable(start if isinstance(start, Reg) else self.constant(start))
         with self.forever() as done:
             index = counter.get()

@@ -31,8 +31,14 @@ class Target:
     @property
     def vector_bits(self) -> int:
         """AVX-512, AVX, or the 128 bits of NEON and SSE."""
-        features = self.features.split(",")
-        return 512 if "+avx512f" in features else 256 if "+avx" in features else 128
+        return 512 if self.has("avx512f") else 256 if self.has("avx") else 128
+
+    def has(self, *features: str) -> bool:
+        return any(f"+{feature}" in self.features.split(",") for feature in features)
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.triple.startswith("x86") and self.vector_bits < 512 else 32
 
 
 @cache

@@ -8,24 +8,24 @@ from typing import Any
 
 from lockstep.graph import layout, schema
 from lockstep.graph.ir import Graph, Live, Node, Op, Require, Scalar, Value, View
-from lockstep.graph.loops import POSITION, Check, Loop, Matmul, Partition
+from lockstep.graph.loops import POSITION, Attention, Check, Loop, Matmul, Partition, with_views
 from lockstep.graph.sizes import Undecided
-from lockstep.passes.emitter import Emitter
+from lockstep.passes.emitter import BASIC, Abilities, Emitter
 from lockstep.passes.rules import rule_for
 from lockstep.passes.terms import Decline, Term
 from lockstep.torch_private import schema_of
 
 
-def decompose(graph: Graph, keep: Collection[str] = ()) -> Graph:
+def decompose(graph: Graph, keep: Collection[str] = (), abilities: Abilities = BASIC) -> Graph:
     """`keep` names operators that must stay library calls."""
-    state = _Decomposition(graph)
+    state = _Decomposition(graph, abilities)
     for node in graph.nodes:
         if isinstance(node, Require):
             view = state.rename(node.condition)
             state.nodes.append(Loop(Check(node.failure), view.numel, (layout.walk(view),), None, node.where))
             continue
-        if isinstance(node, Partition):
-            state.nodes.append(node)
+        if isinstance(node, Partition | Attention):
+            state.nodes.append(with_views(node, state.rename) if isinstance(node, Attention) else node)
             continue
         assert isinstance(node, Op)
         node = replace(node, args=state.rename(node.args), kwargs={k: state.rename(v) for k, v in node.kwargs.items()})
@@ -36,7 +36,8 @@ def decompose(graph: Graph, keep: Collection[str] = ()) -> Graph:
 
 
 class _Decomposition:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, abilities: Abilities) -> None:
+        self.abilities = abilities
         self.nodes: list[Node] = []
         self.same: dict[Value, Value] = {}  # a result that would be a plain copy, and what it would be a copy of
         self.escaping = graph.escaping
@@ -52,7 +53,7 @@ class _Decomposition:
         rule = rule_for(node)
         if rule is None:
             return False
-        out = Emitter(node)
+        out = Emitter(node, self.abilities)
         outs = {argument.name for argument in schema_of(node.op).arguments if argument.is_out} if node.kwargs else ()
         try:
             terms = rule(out, *_terms(node.args), **{k: _terms(v) for k, v in node.kwargs.items() if k not in outs})
@@ -81,7 +82,7 @@ class _Decomposition:
 
 
 def _limited(node: Node, live: Live) -> Node:
-    if isinstance(node, Matmul) or (isinstance(node, Loop) and node.size == live.rows * live.width):
+    if isinstance(node, Matmul) or (isinstance(node, Loop) and not live.summed and node.size == live.rows * live.width):
         return replace(node, live=live)
     return node
 

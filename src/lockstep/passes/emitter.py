@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from math import isqrt, prod
+from typing import NamedTuple
 
 import torch
 
@@ -20,10 +21,21 @@ _PART_OF_ROW = 1 << 11
 _BAND_ROWS = (32, 512)  # the upper limit also bounds the rounding error of a running sum
 
 
+class Abilities(NamedTuple):
+    """What a code generator offers beyond loops and plain matrix products."""
+
+    products: bool = False  # with any strides and several dimensions to an axis, and attention
+    widened: tuple[torch.dtype, ...] = ()  # the 16-bit floats that are best multiplied as float32
+
+
+BASIC = Abilities()
+
+
 class Emitter:
     """Collects the loops for one operator call. `results` are the views that the call must define."""
 
-    def __init__(self, node: Op) -> None:
+    def __init__(self, node: Op, abilities: Abilities) -> None:
+        self.abilities = abilities
         self.where = node.where
         self.results = [*node.results, *node.updates] if any(node.results) else list(node.updates)
         self.nodes: list[Node] = []
@@ -88,10 +100,12 @@ class Emitter:
         total = self.sum(term, dims)
         return total / (term.numel // total.numel)
 
-    def reduce(self, combine: str, term: Term, dims: Iterable[int] | None = None) -> Term:
-        """Combine along `dims`, or all dimensions. They stay in the result with size 1."""
+    def reduce(
+        self, combine: str, term: Term, dims: Iterable[int] | None = None, order: Sequence[int] | None = None
+    ) -> Term:
+        """Combine along `dims`, or all dimensions. They stay in the result with size 1. `order` is that of the loops."""
         reduced = set(range(term.ndim) if dims is None else dims)
-        order, dtype = term.memory_order(), term.dtype
+        order, dtype = order or term.memory_order(), term.dtype
         while True:
             live = [dim for dim in order if term.shape[dim] != 1]
             stop = max((place + 1 for place, dim in enumerate(live) if dim in reduced), default=0)

@@ -10,7 +10,19 @@ from dataclasses import replace
 
 from lockstep.graph import layout, loops
 from lockstep.graph.ir import Graph, Node, Value, View
-from lockstep.graph.loops import CHEAP_OPS, POSITION, STORE, Apply, Check, Expr, Gather, Loop, Scatter
+from lockstep.graph.loops import (
+    CHEAP_OPS,
+    POSITION,
+    STORE,
+    Apply,
+    Attention,
+    Check,
+    Expr,
+    Gather,
+    Loop,
+    Matmul,
+    Scatter,
+)
 from lockstep.graph.sizes import hint
 
 _CHEAP_STEPS = 8  # distinct operations that are worth repeating to avoid a trip to memory
@@ -35,12 +47,17 @@ def inline(graph: Graph) -> Graph:
 
     cheap: dict[Value, Expr] = {}
     nearby: dict[Value, Expr] = {}  # read once: worth inlining unless that holds its operands across a library call
+    copies: dict[Value, Value] = {}
     nodes: list[Node] = []
     for node in graph.nodes:
+        if isinstance(node, Matmul | Attention) and not copies.keys().isdisjoint(node.reads):
+            node = loops.with_views(node, lambda view: view._replace(value=copies.get(view.value, view.value)))
         if isinstance(node, Loop):
             node = _substitute(node, cheap, nearby)
+            if original := _copied(node):
+                copies[node.defines[0]] = copies.get(original, original)
             if node.action is STORE and node.result is not None:
-                if not node.reads or (node.result not in stored and _is_cheap(node)):
+                if original or not node.reads or (node.result not in stored and _is_cheap(node)):
                     cheap[node.result] = node.body[0]
                 elif node.result not in stored and readers[node.result] <= 1:
                     nearby[node.result] = node.body[0]
@@ -48,6 +65,17 @@ def inline(graph: Graph) -> Graph:
             nearby.clear()
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
+
+
+def _copied(node: Loop) -> Value | None:
+    """The value that a loop only copies, as when one transposing copy has undone another."""
+    source = node.body[0]
+    plain = node.action is STORE and node.live is None and type(source) is View and source.value is not POSITION
+    return (
+        source.value
+        if plain and isinstance(source, View) and source.value.size == node.size and layout.is_sequential(source)
+        else None
+    )
 
 
 def _is_cheap(node: Loop) -> bool:
@@ -73,13 +101,19 @@ def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr])
             body = _read_through(definition, view, needed)
         except _NotAffine:
             continue
-        if view.value not in cheap and layout.distinct(view) != node.size and not _is_row_lookup(body):
+        repeats = layout.distinct(view) != node.size
+        if repeats and (_is_strided(body) if view.value in cheap else not _is_row_lookup(body)):
             continue  # a broadcast would repeat the work
         growth = uses * (_tree_size(body) - 1)
         if growth <= room and loops.nests(needed):
             chosen[view], cuts, room = body, needed, room - growth
     bodies = tuple(loops.rewrite(expr, lambda view: chosen.get(view, view), lambda view: view) for expr in node.body)
     return Loop(node.action, node.size, bodies, node.result, node.where, node.live)
+
+
+def _is_strided(body: Expr) -> bool:
+    views = (part for part in loops.subexpressions(body) if type(part) is View and part.value is not POSITION)
+    return any(view.shape and view.strides[-1] not in (0, 1) for view in views)
 
 
 def _is_row_lookup(body: Expr) -> bool:

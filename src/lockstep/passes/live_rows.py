@@ -1,175 +1,281 @@
-"""Skips the rows of a classification loss whose label is `ignore_index`: most of a masked-language batch.
+"""Computes only the rows that can reach the result: those with a label, or the one token that a classifier reads.
 
-Where the logits go nowhere but into the loss and its backward, the rows are reordered so that those with a label come
-first, and everything from the output projection to its gradients runs on those alone. An ignored row adds exactly
-zero to every gradient unless its logits are infinite or NaN. Then eager's gradients are NaN, and these are not.
+The rows are reordered so that the live ones come first. Work that treats rows separately then runs on those alone: in
+forward whatever nothing else reads, and in backward whatever is zero in every other row. A skipped row adds exactly
+zero to every gradient unless it holds an infinity or a NaN. Then eager's gradients are NaN, and these are not.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
 
 from lockstep.graph import layout, schema
 from lockstep.graph.ir import Graph, Live, Node, Op, Value, View, operands
 from lockstep.graph.loops import Partition
-from lockstep.graph.sizes import hint
+from lockstep.graph.sizes import hint, quotient
+from lockstep.passes import row_wise
+from lockstep.passes.row_wise import Role
 
 aten = torch.ops.aten
 
-_FEWEST_CLASSES = 256  # below this, reordering the rows costs as much as it saves
-_ROW_WISE = frozenset({"_log_softmax", "add", "sub", "mul", "div", "tanh", "_to_copy", "clone"})
-_LINEAR_IN_FIRST = frozenset({"_log_softmax_backward_data", "mul", "div", "tanh_backward", "_to_copy", "clone"})
+# Below these, reordering the rows costs as much as it saves.
+_FEWEST_CLASSES = 256
+_FEWEST_TOKENS = 8
 
 
-@dataclass
-class _Region:
-    """The operators that touch a rows x classes tensor of one loss."""
+class _Labelled(NamedTuple):
+    """The rows whose label is not `ignored`."""
 
     rows: int
-    classes: int
-    labels: tuple[View, int]
-    nodes: dict[Op, None] = field(default_factory=dict)
-    values: set[Value] = field(default_factory=set)
+    labels: View
+    ignored: int
+
+    def is_loss(self, node: Op) -> bool:
+        if node.op not in (aten.nll_loss_forward.default, aten.nll_loss_backward.default):
+            return False
+        names = ("target", "ignore_index", "reduction")
+        labels, ignored, reduction = (schema.argument(node.op, node.args, node.kwargs, name) for name in names)
+        return (labels, ignored) == (self.labels, self.ignored) and bool(reduction)
+
+    def makes_zeros(self, node: Op) -> bool:
+        return False
+
+    def packed(self, view: View) -> View | None:
+        return None
+
+    def skipped(self, emit: Callable[..., View]) -> View:
+        return emit(aten.eq.Scalar, layout.new_dense(torch.bool, (self.rows,)), self.labels, self.ignored)
 
 
-def skip_ignored_rows(graph: Graph) -> Graph:
-    losses = [node for node in graph.nodes if isinstance(node, Op) and node.op is aten.nll_loss_forward.default]
-    for loss in losses:
-        if region := _find(graph, loss):
-            graph = replace(graph, nodes=tuple(_rewrite(graph.nodes, region, loss)))
+class _OneToken(NamedTuple):
+    """Row `place` of each of `batch` runs of `tokens` rows."""
+
+    batch: int
+    tokens: int
+    place: int
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.tokens
+
+    def is_loss(self, node: Op) -> bool:
+        return False
+
+    def makes_zeros(self, node: Op) -> bool:
+        if node.op is not aten.select_backward.default:
+            return False
+        _, shape, dim, index = node.args
+        return (*shape[:-1], dim) == (self.batch, self.tokens, 1) and self.place in (index, index + self.tokens)
+
+    def packed(self, view: View) -> View | None:
+        """A view of nothing but live rows, as it reads them once they come first."""
+        if _token_of(view) != self:
+            return None
+        width = view.numel // self.batch
+        return View(view.value, view.shape, tuple(1 if stride == 1 else width for stride in view.strides))
+
+    def skipped(self, emit: Callable[..., View]) -> View:
+        places = emit(aten.arange.default, layout.new_dense(torch.int64, (self.tokens,)), self.tokens)
+        shape = (self.batch, self.tokens)
+        return emit(aten.ne.Scalar, layout.new_dense(torch.bool, shape), layout.expand(places, shape), self.place)
+
+
+_Choice = _Labelled | _OneToken
+
+
+def skip_dead_rows(graph: Graph) -> Graph:
+    for choice in dict.fromkeys(_choices(graph)):
+        region = _Region(graph, choice)
+        if any(role is not Role.ROWS for role in region.roles.values()):  # else there is no product to save
+            graph = replace(graph, nodes=tuple(_Rewrite(region).nodes))
     return graph
 
 
-def _find(graph: Graph, loss: Op) -> _Region | None:
-    scores, labels, _, reduction, ignored = loss.args
-    if len(scores.shape) != 2 or hint(scores.shape[0]) < 2 or hint(scores.shape[1]) < _FEWEST_CLASSES or not reduction:
-        return None
-    touching: dict[Value, list[Node]] = defaultdict(list)
+def _choices(graph: Graph) -> Iterator[_Choice]:
+    tokens: dict[Value, set[_OneToken | None]] = defaultdict(set)
     for node in graph.nodes:
-        for value in (*node.reads, *node.defines):
-            touching[value].append(node)
-    region = _Region(scores.shape[0], scores.shape[1], (labels, ignored))
-    pending, outside = [scores.value], graph.given | graph.escaping
-    while pending:
-        value = pending.pop()
-        if value in outside or value.dtype not in (torch.float32, torch.float64) or value.size != scores.numel:
-            return None
-        region.values.add(value)
-        for node in touching[value]:
-            if not isinstance(node, Op) or node.updates or node.live:
-                return None
-            region.nodes[node] = None
-            if schema.name_of(node.op) in _ROW_WISE | _LINEAR_IN_FIRST | {"nll_loss_backward"}:
-                pending += [v for v in (*node.reads, *node.defines) if v.size == value.size and v not in region.values]
-    vanishing: set[Value] = set()  # values that are zero in every ignored row
-    in_order = [node for node in graph.nodes if isinstance(node, Op) and node in region.nodes]
-    return region if all(_is_row_wise(node, region, vanishing) for node in in_order) else None
+        if not isinstance(node, Op):
+            continue
+        if node.op is aten.nll_loss_forward.default:
+            scores, labels, _, reduction, ignored = node.args
+            wide = len(scores.shape) == 2 and hint(scores.shape[0]) > 1 and hint(scores.shape[1]) >= _FEWEST_CLASSES
+            if wide and reduction and scores.dtype in row_wise.DTYPES:
+                yield _Labelled(scores.shape[0], labels, ignored)
+        for view in operands(node.args):
+            if type(view) is View and len(view.shape) == 2 and view.numel != view.value.size:
+                tokens[view.value].add(_token_of(view))
+    yield from (token for found in tokens.values() if len(found) == 1 for token in found if token)
 
 
-def _is_row_wise(node: Op, region: _Region, vanishing: set[Value]) -> bool:
-    name, (first, *rest) = schema.name_of(node.op), node.args
-    views = [view for view in operands((node.args, tuple(node.kwargs.values()), node.results)) if type(view) is View]
-    inside = [view for view in views if view.value in region.values]
-    if name in ("mm", "addmm"):
-        side = _product_side(node, region)
-        return side == "makes" or (side is not None and all(view.value in vanishing for view in inside))
-    if not all(view.shape[-1:] == (region.classes,) and layout.is_sequential(layout.walk(view)) for view in inside):
-        return False
-    if name == "sum":
-        leading = list(range(len(first.shape) - 1))
-        return first.value in vanishing and bool(rest) and rest[0] == leading
-    if name in ("nll_loss_forward", "nll_loss_backward"):
-        labels, reduction, ignored = (_argument(node, each) for each in ("target", "reduction", "ignore_index"))
-        vanishing.update(node.defines if name == "nll_loss_backward" else ())
-        return bool(reduction) and (labels, ignored) == region.labels
-    if "softmax" in name and _argument(node, "dim") not in (-1, len(first.shape) - 1):
-        return False
-    if name in _LINEAR_IN_FIRST and type(first) is View and first.value in vanishing:
-        vanishing.update(node.defines)
-    elif name not in _ROW_WISE:
-        return False
-    return all(view in inside or _same_in_every_row(view) for view in views)
-
-
-def _same_in_every_row(view: View) -> bool:
-    return all(size == 1 for size in view.shape[:-1])
-
-
-def _argument(node: Op, name: str) -> Any:
-    return schema.argument(node.op, node.args, node.kwargs, name)
-
-
-def _product_side(node: Op, region: _Region) -> str | None:
-    """Whether a product makes the logits, uses their gradient row by row, or sums over its rows on either side."""
-    *bias, left, right = node.args
-    (result,) = node.results
-    matrix = ((region.rows, region.classes), (region.classes, 1), 0)
-    inside = [view is not None and view.value in region.values for view in (left, right, result)]
-    if node.kwargs or not (layout.blas_layout(left) and layout.blas_layout(right)) or sum(inside) != 1:
+def _token_of(view: View) -> _OneToken | None:
+    if len(view.shape) != 2 or 1 not in view.strides or not view.numel:
         return None
-    if result is not None and inside[2]:
-        return "makes" if result[1:] == matrix and all(map(_same_in_every_row, bias)) else None
-    if bias:
+    ordered = view if view.strides[1] == 1 else layout.permute(view, (1, 0))
+    (batch, width), pitch = ordered.shape, ordered.strides[0]
+    tokens, index = quotient(pitch, width), quotient(view.offset, width)
+    if tokens is None or index is None or hint(tokens) < _FEWEST_TOKENS or batch * pitch != view.value.size:
         return None
-    if inside[1]:
-        return "sums_right" if right[1:] == matrix else None
-    return "uses" if left[1:] == matrix else "sums_left" if _transposed(left)[1:] == matrix else None
+    return _OneToken(batch, tokens, index) if width != 1 else None
 
 
-def _transposed(matrix: View) -> View:
-    return layout.permute(matrix, (1, 0))
+class _Region:
+    """The nodes that will run on live rows alone, and the values of which they compute only those."""
+
+    def __init__(self, graph: Graph, choice: _Choice) -> None:
+        self.graph, self.choice = graph, choice
+        self.roles: dict[Op, Role] = {}
+        self.vanishing: set[Value] = set()  # zero in every other row
+        self.values: set[Value] = set()
+        self.readers: dict[Value, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for value in node.reads:
+                self.readers[value].append(node)
+        self._follow_zeros()
+        self._follow_demand()
+
+    def _candidates(self, nodes: Any) -> Iterator[Op]:
+        return (node for node in nodes if isinstance(node, Op) and node.live is None and node not in self.roles)
+
+    def _add(self, node: Op, role: Role) -> list[Value]:
+        made = [view.value for view in row_wise.row_results(node, role, self.choice.rows)]
+        self.roles[node] = role
+        self.values.update(made)
+        return made
+
+    def _follow_zeros(self) -> None:
+        rows = self.choice.rows
+        for node in self._candidates(self.graph.nodes):
+            if self.choice.makes_zeros(node) and row_wise.is_whole(node.results[0], rows):
+                self.vanishing.update(node.defines)
+            elif self.choice.is_loss(node) and node.op is aten.nll_loss_backward.default:
+                if row_wise.is_whole(node.results[0], rows):
+                    self.vanishing.update(self._add(node, Role.ROWS))
+            elif not self.vanishing.isdisjoint(node.reads) and (role := row_wise.on_zeros(node, rows, self.vanishing)):
+                self.vanishing.update(self._add(node, role))
+
+    def _follow_demand(self) -> None:
+        rows, escaping = self.choice.rows, self.graph.escaping
+        for node in self._candidates(reversed(self.graph.nodes)):
+            read = [value for value in node.defines if value in self.readers]
+            if read and escaping.isdisjoint(node.defines) and all(map(self._only_live_rows_are_read, read)):
+                role = row_wise.role_of(node, rows)
+                if role in (Role.ROWS, Role.PRODUCT):
+                    self._add(node, role)
+
+    def _only_live_rows_are_read(self, value: Value) -> bool:
+        for reader in self.readers[value]:
+            if not isinstance(reader, Op):
+                return False
+            views = [view for view in operands((reader.args, tuple(reader.kwargs.values()))) if view.value is value]
+            if reader in self.roles or self.choice.is_loss(reader):
+                by_row = row_wise.row_operands(reader, self.roles.get(reader, Role.ROWS), self.choice.rows)
+                if not all(view in by_row and row_wise.reads_by_row(by_row[view], self.choice.rows) for view in views):
+                    return False
+            elif not all(type(view) is View and self.choice.packed(view) for view in views):
+                return False
+        return True
 
 
-def _rewrite(nodes: tuple[Node, ...], region: _Region, loss: Op) -> list[Node]:
-    """The forward part moves down to the loss, because the labels may not be ready earlier."""
-    made: list[Node] = []
-    labels, ignored = region.labels
-    order, rank = (layout.new_dense(torch.int64, (region.rows,)) for _ in range(2))
-    live = Live(Value(torch.int64, 1), region.rows, region.classes)
-    reordered: dict[View, View] = {}
+class _Rewrite:
+    """The forward part waits for the first node that needs it, because the labels may not be ready earlier."""
 
-    def emit(op: Any, result: View, *args: Any) -> View:
-        made.append(Op(op, args, {}, (result,), (), loss.where))
+    def __init__(self, region: _Region) -> None:
+        self.region, self.choice, self.rows = region, region.choice, region.choice.rows
+        self.nodes: list[Node] = []
+        self.order, self.rank = (layout.new_dense(torch.int64, (self.rows,)) for _ in range(2))
+        self.count = Value(torch.int64, 1)
+        self.skipped: View | None = None
+        self.gathered: dict[View, View] = {}
+        self.packed: dict[Value, Value] = {}  # for a vanishing value, of which others may need every row
+        waiting: list[Op] = []
+        for node in region.graph.nodes:
+            if not isinstance(node, Op):
+                self.nodes.append(node)
+                continue
+            self.where, role = node.where, region.roles.get(node)
+            if role and self.skipped is None and region.vanishing.isdisjoint((*node.reads, *node.defines)):
+                waiting.append(node)
+                continue
+            reads_rows = any(value in region.values and value not in region.vanishing for value in node.reads)
+            if self.skipped is None and (role or reads_rows):
+                self.skipped = self.choice.skipped(self._emit)
+                self.nodes.append(
+                    Partition(self.skipped.value, self.order.value, self.rank.value, self.count, node.where)
+                )
+                for each in waiting:
+                    self._convert(each, region.roles[each])
+            if role or (reads_rows and self.choice.is_loss(node)):
+                self._convert(node, role or Role.ROWS)
+            else:
+                self.nodes.append(_reading(node, self._as_packed) if reads_rows else node)
+
+    def _emit(self, op: Any, result: View, *args: Any, live: Live | None = None) -> View:
+        self.nodes.append(Op(op, args, {}, (result,), (), self.where, live))
         return result
 
-    def reorder(view: View) -> View:
-        if view not in reordered:
-            reordered[view] = emit(aten.index_select.default, layout.new_dense(view.dtype, view.shape), view, 0, order)
-        return reordered[view]
+    def _as_packed(self, view: View) -> View:
+        inside = view.value in self.region.values and view.value not in self.region.vanishing
+        return (self.choice.packed(view) or view) if inside else view
 
-    def convert(node: Op) -> None:
-        name, args = schema.name_of(node.op), list(node.args)
-        side = _product_side(node, region) if name in ("mm", "addmm") else None
-        if side == "makes":
-            args[-2] = reorder(args[-2])
-        elif side == "sums_left":
-            args[1] = reorder(args[1])
-        elif side == "sums_right":
-            args[0] = _transposed(reorder(_transposed(args[0])))
-        elif name.startswith("nll_loss"):
-            args[schema.positions(node.op)["target"]] = reorder(labels)
-        node = replace(node, args=tuple(args), live=live._replace(summed=side in ("sums_left", "sums_right")))
-        if side != "uses":
-            made.append(node)
-            return
-        (result,) = node.results
-        assert result is not None
-        partial = layout.new_dense(result.dtype, result.shape)
-        made.append(replace(node, results=(partial,)))
-        restored = emit(aten.index_select.default, layout.new_dense(result.dtype, result.shape), partial, 0, rank)
-        emit(aten.masked_fill.Scalar, result, restored, View(skipped.value, (region.rows, 1), (1, 0)), 0)
+    def _live(self, width: int) -> Live | None:
+        """One number to a row is computed for every row, from whatever is there."""
+        return None if width == 1 else Live(self.count, self.rows, width)
 
-    at_loss = nodes.index(loss)
-    made += [node for node in nodes[:at_loss] if node not in region.nodes]
-    skipped = emit(aten.eq.Scalar, layout.new_dense(torch.bool, labels.shape), labels, ignored)
-    made.append(Partition(skipped.value, order.value, rank.value, live.length, loss.where))
-    for node in (*(node for node in nodes[:at_loss] if node in region.nodes), *nodes[at_loss:]):
-        if isinstance(node, Op) and node in region.nodes:
-            convert(node)
-        else:
-            made.append(node)
-    return made
+    def _gather(self, matrix: View) -> View:
+        if matrix.value in self.region.values and row_wise.reads_by_row(matrix, self.rows):
+            return matrix._replace(value=self.packed.get(matrix.value, matrix.value))
+        if matrix not in self.gathered:
+            result, live = layout.new_dense(matrix.dtype, matrix.shape), self._live(prod(matrix.shape[1:]))
+            self.gathered[matrix] = self._emit(aten.index_select.default, result, matrix, 0, self.order, live=live)
+        return self.gathered[matrix]
+
+    def _convert(self, node: Op, role: Role) -> None:
+        self.where = node.where
+        by_row = row_wise.row_operands(node, role, self.rows)
+        made = row_wise.row_results(node, role, self.rows)
+
+        def read(view: View) -> View:
+            if view not in by_row:
+                return view
+            matrix = self._gather(by_row[view])
+            if row_wise.is_transposed(node, role, view):
+                return layout.permute(matrix, (1, 0))
+            return layout.reshape(matrix, view.shape) or matrix
+
+        def write(view: View | None) -> Any:
+            if view not in made or view.value not in self.region.vanishing:
+                return view
+            return view._replace(value=self.packed.setdefault(view.value, Value(view.dtype, view.value.size)))
+
+        wide = by_row.values() if role is not Role.PRODUCT else ()
+        width = max((view.numel // self.rows for view in (*wide, *made)), key=hint)
+        live = self._live(width) if role is Role.ROWS else Live(self.count, self.rows, width, role is Role.SUMMED)
+        node = replace(
+            _reading(node, read), results=tuple(map(write, node.results)), updates=tuple(map(write, node.updates))
+        )
+        self.nodes.append(replace(node, live=live))
+        for view in made:
+            if view.value in self.packed:
+                self._restore(view)
+
+    def _restore(self, view: View) -> None:
+        """Every row of a vanishing value, in its own order. It is dropped later if nothing reads it."""
+        assert self.skipped is not None
+        shape = (self.rows, view.numel // self.rows)
+        packed, whole = (View(value, shape, (shape[1], 1)) for value in (self.packed[view.value], view.value))
+        moved = self._emit(aten.index_select.default, layout.new_dense(view.dtype, shape), packed, 0, self.rank)
+        self._emit(aten.masked_fill.Scalar, whole, moved, View(self.skipped.value, (self.rows, 1), (1, 0)), 0)
+
+
+def _reading(node: Op, change: Callable[[View], View]) -> Op:
+    def changed(part: Any) -> Any:
+        kind = type(part)
+        return change(part) if kind is View else kind(map(changed, part)) if kind in (list, tuple) else part
+
+    return replace(node, args=changed(node.args), kwargs={name: changed(part) for name, part in node.kwargs.items()})

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from lockstep.graph.ir import Graph
-from lockstep.graph.loops import Check, Loop, Matmul
+from lockstep.graph import schema
+from lockstep.graph.ir import Graph, Node, Op, Value
+from lockstep.graph.loops import Attention, Check, Loop, Matmul
+from lockstep.passes.rules import rule_for
+
+_COPY_ONLY_A_SHAPE = ("empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_ones")
 
 
 def prune(graph: Graph) -> Graph:
@@ -16,8 +20,20 @@ def prune(graph: Graph) -> Graph:
             checks.setdefault((node.size, node.body), node)
     first_checks = set(checks.values())
     for node in reversed(graph.nodes):
-        if isinstance(node, Loop | Matmul) and node not in first_checks and needed.isdisjoint(node.defines):
+        if isinstance(node, Loop | Matmul | Attention) and node not in first_checks and needed.isdisjoint(node.defines):
             continue
         needed.update(node.reads)
         kept.append(node)
     return replace(graph, nodes=tuple(reversed(kept)))
+
+
+def drop_templates(graph: Graph) -> Graph:
+    """Make `empty_like(x)` and its kin read nothing, so that they don't count among the readers of `x`."""
+
+    def detached(node: Node) -> Node:
+        if not isinstance(node, Op) or schema.name_of(node.op) not in _COPY_ONLY_A_SHAPE or not rule_for(node):
+            return node
+        template = node.args[0]
+        return replace(node, args=(template._replace(value=Value(template.dtype, template.value.size)), *node.args[1:]))
+
+    return replace(graph, nodes=tuple(map(detached, graph.nodes)))

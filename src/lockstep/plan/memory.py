@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lockstep.fuse.ir import Launch
 from lockstep.graph.ir import Graph, Op, Value
-from lockstep.graph.loops import Partition
+from lockstep.graph.loops import Matmul, Partition
 from lockstep.plan.allocator import Allocator, padded
 
 
@@ -48,7 +48,7 @@ def plan_memory(graph: Graph) -> Plan:
         places[value] = Place(Region.CONSTANT, constant_bytes)
         constant_bytes += padded(value.nbytes)
     for node in reversed(graph.nodes):  # what is scattered into an output is built there from the start
-        if isinstance(node, Launch):
+        if isinstance(node, Launch | Matmul):
             places |= {base: places[result] for result, base in node.takes.items() if result in places}
 
     last_use = {value: n for n, node in enumerate(graph.nodes) for value in (*node.reads, *node.defines)}
@@ -60,7 +60,7 @@ def plan_memory(graph: Graph) -> Plan:
         for value in used:
             if value in places:
                 continue
-            donors = [node.takes[value]] if isinstance(node, Launch) and value in node.takes else []
+            donors = [node.takes[value]] if isinstance(node, Launch | Matmul) and value in node.takes else []
             donors += node.may_overwrite.get(value, ()) if isinstance(node, Launch) else ()
             donor = next((each for each in donors if each in dying), None)
             if donor is not None:

@@ -13,7 +13,7 @@ import torch
 from lockstep import torch_private
 from lockstep.errors import EagerWarning, Rerun, Unsupported
 from lockstep.graph import layout, schema
-from lockstep.graph.ir import Op, Value
+from lockstep.graph.ir import Graph, Op, Value
 from lockstep.graph.signature import Binding
 from lockstep.graph.sizes import Undecided
 from lockstep.lower.history import Edge, Piece
@@ -27,6 +27,7 @@ from lockstep.trace.ir import Number, Program, TensorType, Trace
 from lockstep.trace.replay import current_mode
 
 Compiler = Callable[[Lowered], Program]
+Pass = Callable[[Graph], Graph]
 
 _Order = tuple[int, ...]  # the dimensions of a gradient that aren't broadcast, outermost first
 
@@ -36,18 +37,19 @@ _MOST_BACKWARDS = 8  # for one piece, by which gradients are defined, how they a
 class DifferentiableProgram:
     """The compiled forward returns the results, then what the pieces save, then what written inputs held before."""
 
-    def __init__(self, trace: Trace, lowered: Lowered, compiler: Compiler) -> None:
+    def __init__(self, trace: Trace, lowered: Lowered, compiler: Compiler, lay_out: Pass) -> None:
         assert lowered.pending is not None
         self.trace = trace
         self.pending: PendingBackward = lowered.pending
         self.compiler = compiler
-        self.graph = graph = partition.narrow_masks(lowered.graph)
+        self.lay_out = lay_out
+        self.graph = graph = lay_out(partition.narrow_masks(lowered.graph))
         self.lock = threading.Lock()
         self._warned = False
         self._draws = any(isinstance(node, Op) and schema.draws_random_numbers(node.op) for node in graph.nodes)
 
         known, pending = partition.forward_values(graph), self.pending
-        fullest = [pending.lower(p, list(map(pending.tangent_type, p.outputs)), ())[0] for p in pending.pieces]
+        fullest = [lay_out(pending.lower(p, list(map(pending.tangent_type, p.outputs)), ())[0]) for p in pending.pieces]
         read = [[v for node in backward.nodes for v in node.reads if v in known] for backward in fullest]
         # Memory that the caller can reach may be saved as it is only if eager saves it too: then writing to it is an
         # error either way. It is saved even if it isn't needed, so that it is the same error.
@@ -188,7 +190,7 @@ class _Piece:
         ]
         try:
             graph, interface = owner.pending.lower(self.piece, tangents, self.saved, autocast)
-            graph, _ = partition.recompute(owner.graph, graph, set(self.saved))
+            graph, _ = partition.recompute(owner.graph, owner.lay_out(graph), set(self.saved))
             guarded = owner.signature.guards if owner.signature else ()
             if (owner.pending.pinned, owner.pending.assumptions()) != (owner.pinned, guarded):
                 return None  # it assumes something that the forward's guards don't check

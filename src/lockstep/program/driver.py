@@ -15,7 +15,7 @@ from lockstep.native import jit
 from lockstep.native.ir import I32, I64, PTR, VOID, Module, Variable
 from lockstep.native.tensors import int64_array
 
-ZERO, ONE, FRAME, STATUS, ARENA, CONSTANTS, RANDOM_STATE, NAMED_WORDS = range(8)
+ZERO, ONE, THREADS, FRAME, STATUS, ARENA, CONSTANTS, RANDOM_STATE, NAMED_WORDS = range(9)
 """`FRAME` holds the frame's own address. A kernel whose check fails writes a nonzero `STATUS`, which ends the walk."""
 
 Argument = tuple[int, int]
@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     address: int  # of a function (first unit, end unit, arguments)
     units: int
     grain: int  # the fewest units worth giving a thread
-    arguments: Sequence[Argument]
+    arguments: list[Argument]
     times: int = ONE  # a word of the frame that multiplies `units`
 
 

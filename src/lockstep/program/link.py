@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from lockstep.fuse.ir import Launch
 from lockstep.graph.ir import Failure, Graph, Node, Value
-from lockstep.graph.loops import Bernoulli, Matmul, Partition
-from lockstep.kernels.cpu import blas, routines, twister
+from lockstep.graph.loops import Attention, Bernoulli, Matmul, Partition
+from lockstep.kernels.cpu import attention, blas, products, routines, twister
 from lockstep.plan.memory import Plan, Region
 from lockstep.program import driver
 from lockstep.program.driver import Argument, Entry
 
 _WORD = 8
+_FEW_THREADS = 3
 
 
 class Linked:
@@ -30,6 +31,8 @@ class Linked:
                     self.entries[node] = self._launch(node)
                 case Matmul():
                     self.entries[node] = self._matmul(node)
+                case Attention():
+                    self.entries[node] = self._attention(node)
                 case Bernoulli():
                     self.entries[node] = self._bernoulli(node)
                 case Partition():
@@ -70,18 +73,41 @@ class Linked:
         return driver.NAMED_WORDS + self.places[number].where
 
     def _matmul(self, node: Matmul) -> Entry:
-        words, units, grain = blas.describe(node)
         addresses = [self.address(view.value, view.offset) for view in (node.left, node.right, node.out)]
-        arguments = [*addresses, *_plain(*words)]
+        if blas.suits(node):
+            words, units, grain = blas.describe(node)
+            entry = Entry(routines.matmul(node.out.dtype).address, units, grain, [*addresses, *_plain(*words)])
+            rows, depth = blas.ROWS, blas.DEPTH
+        else:
+            words, threads = products.describe(node)
+            entry = _shared(routines.product(node.out.dtype), [*addresses, *_plain(*words)], products.WORKERS, threads)
+            rows, depth = products.ROWS, products.DEPTH
         if node.live:
-            arguments[blas.DEPTH if node.live.summed else blas.ROWS] = (self._word(node.live.length), 0)
-        return Entry(routines.matmul(node.out.dtype).address, units, grain, arguments)
+            entry.arguments[depth if node.live.summed else rows] = (self._word(node.live.length), 0)
+        return entry
+
+    def _attention(self, node: Attention) -> Entry:
+        words, views, units, grain = attention.describe(node, routines.product(node.out.dtype).address)
+        arguments = _plain(*words)
+        for view in views:
+            arguments += [self.address(view.value, view.offset), *_plain(*view.strides)] if view else _plain(0) * 5
+        return Entry(routines.attention(node.out.dtype, node.grad is not None), units, grain, arguments)
 
     def _bernoulli(self, node: Bernoulli) -> Entry:
         routine = routines.bernoulli()
         assert routine is not None
         numbers = _plain(node.result.size, twister.threshold(node.probability))
         return Entry(routine.address, 1, 1, [(driver.RANDOM_STATE, 0), self.address(node.result), *numbers])
+
+
+def _shared(routine: routines.Routine, arguments: list[Argument], workers: int, threads: int) -> Entry:
+    """For a routine that divides its work into as many units as the argument numbered `workers` says.
+
+    Work for only a few threads has that many units, however many threads there are.
+    """
+    word, units = (driver.THREADS, 1) if threads > _FEW_THREADS else (driver.ONE, 1 << max(threads.bit_length() - 1, 0))
+    arguments[workers] = (word, units - 1)
+    return Entry(routine.address, units, 1, arguments, word)
 
 
 def _plain(*numbers: int) -> list[Argument]:

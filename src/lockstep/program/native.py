@@ -88,6 +88,7 @@ class NativeProgram(PlannedProgram):
             call = _Call(self)
         if numbers:
             self.pack(numbers, call.frame, 8 * driver.NAMED_WORDS)
+        call.frame[driver.THREADS] = torch.get_num_threads()
         call.bases = self.bind(tensors, call.tensor_words)
         if self.plan.arena_bytes:
             call.borrowed = memory.borrow_arena(self.plan.arena_bytes)

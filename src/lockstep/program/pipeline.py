@@ -15,13 +15,15 @@ from lockstep.graph.ir import CPU, Graph
 from lockstep.graph.sizes import Undecided
 from lockstep.kernels.cpu import routines
 from lockstep.lower.lowering import Lowered, lower, lower_symbolically
+from lockstep.passes.channels_last import ChannelsLast
 from lockstep.passes.decompose import decompose
+from lockstep.passes.find_attention import find_attention
 from lockstep.passes.inline import inline
-from lockstep.passes.live_rows import skip_ignored_rows
-from lockstep.passes.prune import prune
+from lockstep.passes.live_rows import skip_dead_rows
+from lockstep.passes.prune import drop_templates, prune
 from lockstep.passes.scatters import scatter_in_place
 from lockstep.program.aten import AtenProgram
-from lockstep.program.differentiable import Compiler, DifferentiableProgram
+from lockstep.program.differentiable import Compiler, DifferentiableProgram, Pass
 from lockstep.program.memory import ResultPool, return_freed_pages
 from lockstep.program.native import NativeProgram
 from lockstep.program.sized import SizedProgram
@@ -31,7 +33,7 @@ T = TypeVar("T")
 
 _log = logging.getLogger("lockstep.compile")
 
-PASSES: tuple[Callable[[Graph], Graph], ...] = (prune, scatter_in_place, prune, inline, prune, fuse)
+PASSES: tuple[Pass, ...] = (prune, scatter_in_place, prune, inline, prune, fuse)
 
 
 def compile_through_cache(trace: Trace) -> Program:
@@ -42,24 +44,28 @@ def compile_through_cache(trace: Trace) -> Program:
         return _assemble(stored, stored.graph)
 
     def compile_and_keep(lowered: Lowered) -> Program:
+        lowered = _laid_out(lowered)
         graph = _optimise(lowered)
         program = _assemble(lowered, graph)
         _timed(slot.save, replace(lowered, graph=graph))
         return program
 
-    return compile_trace(trace, compile_for_cpu, compile_and_keep)
+    return compile_trace(trace, compile_for_cpu, compile_and_keep, ChannelsLast)
 
 
-def compile_trace(trace: Trace, compiler: Compiler, whole: Compiler | None = None) -> Program:
+def compile_trace(
+    trace: Trace, compiler: Compiler, whole: Compiler | None = None, layouts: Callable[[], Pass] | None = None
+) -> Program:
     """A trace whose sizes can't be kept symbolic is compiled for the recorded ones.
 
-    `whole` stands in for `compiler` where the trace becomes a single graph.
+    `whole` stands in for `compiler` where the trace becomes a single graph. Otherwise `layouts` makes a pass that
+    sees the forward and then its backwards.
     """
 
     def finish(lowered: Lowered) -> Program:
         if lowered.pending is None:
             return (whole or compiler)(lowered)
-        return DifferentiableProgram(trace, lowered, compiler)
+        return DifferentiableProgram(trace, lowered, compiler, layouts() if layouts else lambda graph: graph)
 
     try:
         if trace.varying:
@@ -77,13 +83,18 @@ def compile_for_aten(lowered: Lowered) -> Program:
 
 
 def compile_for_cpu(lowered: Lowered) -> Program:
+    lowered = _laid_out(lowered)
     return _assemble(lowered, _optimise(lowered))
+
+
+def _laid_out(lowered: Lowered) -> Lowered:
+    return replace(lowered, graph=ChannelsLast()(lowered.graph))
 
 
 def _optimise(lowered: Lowered) -> Graph:
     _require_cpu(lowered.graph)
-    graph = _timed(skip_ignored_rows, lowered.graph)
-    graph = _timed(decompose, graph, () if routines.bernoulli() else ("bernoulli_", "bernoulli"))
+    graph = _timed(skip_dead_rows, _timed(find_attention, drop_templates(lowered.graph)))
+    graph = _timed(decompose, graph, () if routines.bernoulli() else ("bernoulli_", "bernoulli"), routines.abilities())
     for each in PASSES:
         graph = _timed(each, graph)
     return graph

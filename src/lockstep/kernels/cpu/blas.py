@@ -1,4 +1,4 @@
-"""Matrix products through the BLAS inside PyTorch, or through ATen's C interface where that isn't exported."""
+"""Matrix products through the BLAS inside PyTorch."""
 
 from __future__ import annotations
 
@@ -6,32 +6,41 @@ from math import prod
 
 import torch
 
-from lockstep.errors import Misfit
 from lockstep.graph import layout
 from lockstep.graph.loops import Matmul
 from lockstep.kernels.cpu.elements import IN_MEMORY
-from lockstep.native import symbols
-from lockstep.native.ir import I32, I64, PTR, VOID, Function, Module, Reg, Variable
-from lockstep.native.tensors import dtype_code
+from lockstep.native import jit, symbols
+from lockstep.native.ir import I64, PTR, VOID, Function, Module, Reg, Variable
 
 _GEMM = {torch.float32: "sgemm_", torch.float64: "dgemm_"}
 _FLOPS_PER_THREAD = 1 << 18
+_SMALL = 1 << 18  # multiplications
 
 # The arguments, as 64-bit words. Three of each are for the left, the right and the result. Batch dimensions follow,
 # innermost first, each as its size and three strides.
-_ADDRESSES, ROWS, _COLUMNS, DEPTH, _LEADS, _BY_COLUMNS, _BATCH_DIMS = 0, 3, 4, 5, 6, 9, 12
+_ADDRESSES, ROWS, _COLUMNS, DEPTH, _LEADS, _BY_COLUMNS, _ADDS, _BATCH_DIMS = 0, 3, 4, 5, 6, 9, 12, 13
 
 
 def routine_name(dtype: torch.dtype) -> str:
-    return f"matmul_{'blas' if symbols.address(_GEMM[dtype]) else 'aten'}_{IN_MEMORY[dtype].element}"
+    return f"matmul_{IN_MEMORY[dtype].element}"
+
+
+def suits(node: Matmul) -> bool:
+    """Whether BLAS can do a product, and is likely to be faster than `products`.
+
+    It loses on small matrices, and on AMD's processors, where it ties at best.
+    """
+    views = (node.left, node.right, node.out)
+    if node.ranks or not symbols.address(_GEMM[node.out.dtype]) or jit.host().cpu.startswith("znver"):
+        return False
+    large = prod(node.out.shape[-2:]) * node.left.shape[-1] > _SMALL
+    return large and all(map(layout.blas_layout, views)) and max(*node.left.shape, *node.right.shape) < 1 << 31
 
 
 def describe(node: Matmul) -> tuple[list[int], int, int]:
     """The arguments that follow the three addresses, the units of work, and the fewest worth giving a thread."""
     views = (node.left, node.right, node.out)
     layouts = [found for view in views if (found := layout.blas_layout(view))]
-    if len(layouts) < len(views) or max(*node.left.shape, *node.right.shape) >= 1 << 31:
-        raise Misfit("a matrix is too large for BLAS")  # its sizes vary, and were smaller when it was compiled
     *batch, rows, columns = node.out.shape
     depth = node.left.shape[-1]
     words = [
@@ -40,6 +49,7 @@ def describe(node: Matmul) -> tuple[list[int], int, int]:
         depth,
         *(lead for _, lead in layouts),
         *(int(by_columns) for by_columns, _ in layouts),
+        int(node.onto is not None),
         len(batch),
     ]
     for dim in reversed(range(len(batch))):
@@ -63,9 +73,7 @@ def write(module: Module, dtype: torch.dtype) -> None:
             rest.set(rest.get() / words.load(I64))
             for which, matrix in enumerate(matrices):
                 matrix.set(matrix.get().at(IN_MEMORY[dtype], index * words.load(I64, which + 1)))
-        (_call_blas if symbols.address(_GEMM[dtype]) else _call_aten)(
-            f, arguments, [matrix.get() for matrix in matrices], dtype
-        )
+        _call_blas(f, arguments, [matrix.get() for matrix in matrices], dtype)
 
 
 def _spill(f: Function, *values: Reg) -> Reg:
@@ -82,36 +90,9 @@ def _call_blas(f: Function, arguments: Reg, matrices: list[Reg], dtype: torch.dt
         arguments.load(I64, _BY_COLUMNS + which).test("ne", 0).select(f.constant(ord("T")), ord("N"))
         for which in (1, 0)
     ]
-    one, zero = (_spill(f, f.constant(number, IN_MEMORY[dtype])) for number in (1, 0))
+    one = _spill(f, f.constant(1, IN_MEMORY[dtype]))
+    kept = _spill(f, arguments.load(I64, _ADDS).cast("sitofp", IN_MEMORY[dtype]))
     sizes = [arguments.at(I64, word) for word in (_COLUMNS, ROWS, DEPTH)]
     left_lead, right_lead, out_lead = (arguments.at(I64, _LEADS + which) for which in range(3))
-    operands = (one, right, right_lead, left, left_lead, zero, out, out_lead)
+    operands = (one, right, right_lead, left, left_lead, kept, out, out_lead)
     f.call(_GEMM[dtype], VOID, *(_spill(f, flag) for flag in flags), *sizes, *operands)
-
-
-def _call_aten(f: Function, arguments: Reg, matrices: list[Reg], dtype: torch.dtype) -> None:
-    shapes = ((ROWS, DEPTH), (DEPTH, _COLUMNS), (ROWS, _COLUMNS))
-    cpu, handles = f.constant(0, I32), []
-    for which, (matrix, shape) in enumerate(zip(matrices, shapes, strict=True)):
-        lead, by_columns = arguments.load(I64, _LEADS + which), arguments.load(I64, _BY_COLUMNS + which).test("ne", 0)
-        sizes = _spill(f, *(arguments.load(I64, word) for word in shape))
-        strides = _spill(f, by_columns.select(f.constant(1), lead), by_columns.select(lead, 1))
-        handle, code = f.stack(PTR), f.constant(dtype_code(dtype), I32)
-        f.call(
-            "aoti_torch_create_tensor_from_blob",
-            I32,
-            matrix,
-            f.constant(2),
-            sizes,
-            strides,
-            f.constant(0),
-            code,
-            cpu,
-            cpu,
-            handle,
-        )
-        handles.append(handle.load(PTR))
-    left, right, out = handles
-    f.call("aoti_torch_cpu_mm_out", I32, out, left, right)
-    for handle in handles:
-        f.call("aoti_torch_delete_tensor_object", I32, handle)

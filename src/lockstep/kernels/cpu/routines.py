@@ -13,13 +13,17 @@ import torch
 
 from lockstep.fuse.ir import Kernel
 from lockstep.fuse.text import kernel_name
-from lockstep.kernels.cpu import blas, twister
+from lockstep.kernels.cpu import attention as attention_routines
+from lockstep.kernels.cpu import blas, products, twister
 from lockstep.kernels.cpu import partition as partition_routine
+from lockstep.kernels.cpu.elements import IN_MEMORY
 from lockstep.kernels.cpu.generate import generate
+from lockstep.kernels.cpu.panels import Tiling
 from lockstep.kernels.cpu.schedule import Schedule
 from lockstep.native import jit
 from lockstep.native.ir import Module
 from lockstep.native.tensors import int64_array
+from lockstep.passes.emitter import Abilities
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,12 @@ _kernels: WeakValueDictionary[tuple[Kernel, int], CompiledKernel] = WeakValueDic
 
 def vector_bits() -> int:
     return jit.host().vector_bits
+
+
+def abilities() -> Abilities:
+    """A 16-bit product stays a library call only where the CPU has instructions for it."""
+    instructions = {torch.bfloat16: ("avx512bf16", "bf16"), torch.float16: ("avx512fp16", "fullfp16")}
+    return Abilities(True, tuple(dtype for dtype, features in instructions.items() if not jit.host().has(*features)))
 
 
 def compile_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, CompiledKernel]:
@@ -70,6 +80,27 @@ def _fixed(name: str, write: Callable[[Module], None]) -> Routine:
 @cache
 def matmul(dtype: torch.dtype) -> Routine:
     return _fixed(blas.routine_name(dtype), lambda module: blas.write(module, dtype))
+
+
+@cache
+def _product(tiling: Tiling) -> Routine:
+    return _fixed(products.NAME, lambda module: products.write(module, tiling))
+
+
+def product(dtype: torch.dtype) -> Routine:
+    """A tile's sums fill three quarters of the vector registers."""
+    element = IN_MEMORY[dtype]
+    return _product(Tiling(element, vector_bits() // element.bits, jit.host().vector_registers * 3 // 8))
+
+
+@cache
+def _attention(dtype: torch.dtype, bits: int) -> Routine:
+    return _fixed(attention_routines.FORWARD, lambda module: attention_routines.write(module, dtype, bits))
+
+
+def attention(dtype: torch.dtype, backward: bool) -> int:
+    library = _attention(dtype, vector_bits()).library
+    return library.address(attention_routines.BACKWARD if backward else attention_routines.FORWARD)
 
 
 @cache

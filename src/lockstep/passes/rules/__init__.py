@@ -1,6 +1,8 @@
 """Decomposition rules, by operator. An operator with no rule, or whose rule declines, stays a library call."""
 
 from lockstep.passes.rules import (  # noqa: F401  importing a module registers its rules
+    attention,
+    convolution,
     creation,
     distances,
     indexing,

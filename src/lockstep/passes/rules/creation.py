@@ -79,4 +79,4 @@ def _repeat(out: Emitter, x: Term, repeats: list[int]) -> Term:
 def _bernoulli(out: Emitter, x: Term, p: float = 0.5, generator: None = None) -> Term:
     mask = Value(torch.bool, x.numel)
     out.nodes.append(Bernoulli(p, mask, out.where))
-    return where(out.filled(mask), constant(1, out.dtype), 0)
+    return out.filled(mask)

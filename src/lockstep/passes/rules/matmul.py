@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from lockstep.graph import layout
-from lockstep.graph.ir import View
+from lockstep.graph.ir import Value, View
 from lockstep.graph.loops import Matmul
 from lockstep.graph.sizes import hint
 from lockstep.passes.emitter import Emitter
@@ -13,16 +13,53 @@ from lockstep.passes.rules.registry import rule
 from lockstep.passes.terms import Decline, Term
 
 
+def multipliable(out: Emitter, x: Term) -> View:
+    """`x` in a dtype that products are generated for."""
+    if x.dtype in out.abilities.widened:
+        return out.store(x.widened(), layout.new_dense(torch.float32, x.shape, x.memory_order()))
+    if x.dtype not in (torch.float32, torch.float64):
+        raise Decline
+    return x.view
+
+
+def multiply(
+    out: Emitter, left: View, right: View, result: View, ranks: tuple[int, int, int], adds: bool = False
+) -> Value:
+    """A product with several dimensions to an axis, written to `result` or added to it. Returns the new value."""
+    rows, columns, depth = ranks
+    batch = len(result.shape) - rows - columns
+
+    def flipped(view: View, first: int) -> View:
+        return layout.permute(
+            view, [*range(batch), *range(batch + first, len(view.shape)), *range(batch, batch + first)]
+        )
+
+    if result.strides[-1] != 1 and 1 in result.strides[batch : batch + rows]:  # vectors run along the columns
+        left, right, result, ranks = (
+            flipped(right, depth),
+            flipped(left, rows),
+            flipped(result, rows),
+            (columns, rows, depth),
+        )
+    value = Value(result.dtype, result.value.size)
+    out.nodes.append(
+        Matmul(left, right, result._replace(value=value), out.where, None, ranks, result.value if adds else None)
+    )
+    return value
+
+
 def _operand(out: Emitter, matrix: Term) -> View:
-    return matrix.view if layout.blas_layout(matrix.view) else out.store(matrix)
+    view = multipliable(out, matrix)
+    return view if layout.blas_layout(view) else out.store(Term.of(view))
 
 
 @rule("mm.default", "mm.out", "bmm.default", "bmm.out")
 def _product(out: Emitter, left: Term, right: Term) -> Term:
-    if out.dtype not in (torch.float32, torch.float64) or max(map(hint, (*left.shape, *right.shape))) >= 1 << 31:
+    if left.dtype is not out.dtype or max(map(hint, (*left.shape, *right.shape))) >= 1 << 31:
         raise Decline
-    result = layout.new_dense(out.dtype, (*left.shape[:-1], right.shape[-1]))
-    out.nodes.append(Matmul(_operand(out, left), _operand(out, right), result, out.where))
+    first, second = _operand(out, left), _operand(out, right)
+    result = layout.new_dense(first.dtype, (*left.shape[:-1], right.shape[-1]))
+    out.nodes.append(Matmul(first, second, result, out.where))
     return Term.of(result)
 
 
@@ -31,4 +68,4 @@ def _product_with_bias(out: Emitter, bias: Term, left: Term, right: Term, beta: 
     if alpha == 0:
         raise Decline  # eager then ignores the matrices, NaN included
     product = _product(out, left, right) * alpha
-    return product if beta == 0 else product + bias * beta
+    return product if beta == 0 else product + bias.widened() * beta

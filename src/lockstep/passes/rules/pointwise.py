@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from lockstep.graph import schema
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.registry import rule
 from lockstep.passes.terms import Decline, Operand, Term, apply, as_term, computing_dtype, promoted_dtype, where
+from lockstep.torch_private import Operator
 
 _SQRT_HALF = math.sqrt(0.5)
 _SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
@@ -344,3 +346,9 @@ def _pow(out: Emitter, base: Operand, exponent: Operand) -> Term:
     if not dtype.is_floating_point:
         raise Decline
     return apply("pow", *(as_term(operand, out.dtype).to(dtype) for operand in (base, exponent)))
+
+
+def is_elementwise(op: Operator) -> bool:
+    """PyTorch's tag is missing from several operators that have a formula here."""
+    known = torch.Tag.pointwise in op.tags or schema.name_of(op).removesuffix("_") in _FORMULAS
+    return known and not schema.draws_random_numbers(op)

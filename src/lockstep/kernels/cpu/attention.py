@@ -1,0 +1,257 @@
+"""Attention and its backward, a tile of scores at a time, so that the scores never leave the cache.
+
+Forward keeps a running maximum and sum for each query. Backward computes each tile's probabilities again from those.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from lockstep.graph.ir import View
+from lockstep.graph.loops import Attention
+from lockstep.kernels.cpu import elements, maths, products
+from lockstep.kernels.cpu.elements import IN_MEMORY
+from lockstep.native.ir import F64, I8, I64, PTR, VOID, Module, Reg, Type, Variable
+
+FORWARD, BACKWARD = "attention", "attention_backward"
+
+# The arguments, as 64-bit words. Each operand follows them as its address, or 0, and its four strides.
+_PRODUCT, _HEADS, _SHARING, _QUERIES, _KEYS, _WIDTH, _VALUE_WIDTH, _CAUSAL, _SAFE, _SCALE, _BOOST, _FIRST = range(12)
+OPERANDS = ("query", "key", "value", "bias", "keep", "out", "top", "total")
+GRADIENTS = ("grad", "to_query", "to_key", "to_value", "to_bias")
+
+_TILE_ROWS, _TILE_KEYS = 96, 256
+_HEIGHTS = 12  # a multiple of the rows in a product's own tile
+_PITCH = (
+    _TILE_KEYS + 16
+)  # room for a vector past the end, and so that a tile's rows don't all fall in the same cache sets
+_WORK_PER_THREAD = 1 << 17
+
+
+def describe(node: Attention, product: int) -> tuple[list[int], list[View | None], int, int]:
+    """The first arguments, the operands, the units of work, and the fewest worth giving a thread."""
+    batch, heads, queries, width = node.query.shape
+    _, key_heads, keys, value_width = node.value.shape
+    factors = struct.unpack("2q", struct.pack("2d", node.scale, node.boost))
+    words = [product, heads, heads // key_heads, queries, keys, width, value_width, node.causal, node.safe, *factors]
+    units = batch * (key_heads if node.grad else heads * -(-queries // _TILE_ROWS))
+    grain = max(1, _WORK_PER_THREAD * units // (batch * heads * queries * keys * width))
+    return words, [getattr(node, name) for name in (*OPERANDS, *GRADIENTS)], units, grain
+
+
+class _Matrix(NamedTuple):
+    start: Reg
+    pitch: Reg
+    step: Reg
+    element: Type
+
+    def line(self, row: Reg) -> Reg:
+        return self.start.at(self.element, row * self.pitch)
+
+    def part(self, row: Reg, column: Reg | int = 0) -> _Matrix:
+        return self._replace(start=self.line(row).at(self.element, self.step * column))
+
+    @property
+    def transposed(self) -> _Matrix:
+        return self._replace(pitch=self.step, step=self.pitch)
+
+
+class _Writer:
+    def __init__(self, module: Module, name: str, dtype: torch.dtype, vector_bits: int) -> None:
+        f = self.f = module.function(name, VOID, I64, I64, PTR)
+        self.dtype, self.element, self.vector_bits = dtype, IN_MEMORY[dtype], vector_bits
+        self.lanes = vector_bits // self.element.bits
+        self.vector = self.element.times(self.lanes)
+        self.arguments = f.parameters[2]
+        self.heads, self.sharing, self.queries, self.keys, self.width, self.value_width, causal, self.safe = (
+            self.arguments.load(I64, word) for word in range(_HEADS, _SCALE)
+        )
+        self.causal = causal.test("ne", 0)
+        self.scale, self.boost = (
+            elements.cast(self.arguments.load(F64, word), torch.float64, dtype) for word in (_SCALE, _BOOST)
+        )
+        self.tiles = (self.queries + (_TILE_ROWS - 1)) / _TILE_ROWS
+        self.zero = f.constant(0)
+        self.product_words = f.stack(I64, products.PLAIN_WORDS)
+
+    def _first_word(self, name: str) -> int:
+        return _FIRST + 5 * (*OPERANDS, *GRADIENTS).index(name)
+
+    def has(self, name: str) -> Reg:
+        return self.arguments.load(I64, self._first_word(name)).test("ne", 0)
+
+    def operand(self, name: str, batch: Reg, head: Reg) -> _Matrix:
+        word, element = self._first_word(name), I8 if name == "keep" else self.element
+        by_batch, by_head, pitch, step = (self.arguments.load(I64, word + dim) for dim in range(1, 5))
+        start = self.arguments.load(PTR, word).at(element, batch * by_batch + head * by_head)
+        return _Matrix(start, pitch, step, element)
+
+    def scratch(self) -> _Matrix:
+        start = self.f.stack(self.element, _TILE_ROWS * _PITCH)
+        return _Matrix(start, self.f.constant(_PITCH), self.f.constant(1), self.element)
+
+    def multiply(self, left: _Matrix, right: _Matrix, out: _Matrix, sizes: tuple[Reg, Reg, Reg], adds: Reg) -> None:
+        """`sizes` are the rows, the columns and the depth."""
+        products.write_plain(self.product_words, [matrix[:3] for matrix in (left, right, out)], sizes, adds)
+        self.f.call(self.arguments.load(PTR, _PRODUCT), VOID, self.zero, self.f.constant(1), self.product_words)
+
+    def along(self, count: Reg, step: Callable[[Reg, int], None]) -> None:
+        """Call `step` with an index and its lanes: for whole vectors, and then for what is left."""
+        whole = count & -self.lanes
+        with self.f.loop(0, whole, self.lanes) as index:
+            step(index, self.lanes)
+        with self.f.loop(whole, count) as index:
+            step(index, 1)
+
+    def update(self, line: Reg, count: Reg, change: Callable[[Reg, Reg], Reg]) -> None:
+        self.along(count, lambda at, lanes: line.store(change(line.load(self.element.times(lanes), at), at), at))
+
+    def rows_of(self, tile: Reg) -> tuple[Reg, Reg]:
+        """A tile's first row and its height. All are about as high."""
+        steps = (self.queries + (_HEIGHTS - 1)) / _HEIGHTS
+        first, end = (
+            (steps * edge / self.tiles * _HEIGHTS).intrinsic("smin", self.queries) for edge in (tile, tile + 1)
+        )
+        return first, end - first
+
+    @contextmanager
+    def key_blocks(self, end_row: Reg) -> Iterator[tuple[Reg, Reg]]:
+        end = self.causal.select(end_row.intrinsic("smin", self.keys), self.keys)
+        with self.f.loop(0, end, _TILE_KEYS) as first:
+            yield first, (end - first).intrinsic("smin", _TILE_KEYS)
+
+    def finish_scores(self, line: Reg, bias: Reg, query: Reg, first_key: Reg, count: Reg) -> None:
+        """Scale a row of products, add its bias, and hide later keys and the rest of the last vector."""
+        with self.f.when(self.has("bias")):
+            self.update(line, count, lambda score, at: score * self.scale + bias.load(score.type, at))
+        with self.f.when(~self.has("bias")):
+            self.update(line, count, lambda score, _: score * self.scale)
+        seen = self.causal.select((query + 1 - first_key).intrinsic("smax", 0).intrinsic("smin", count), count)
+        with self.f.loop(seen, count + 1, self.lanes) as index:
+            line.store(self.f.constant(-math.inf, self.vector), index)
+        line.store(self.f.constant(-math.inf, self.vector), count)
+
+    def drop(self, line: Reg, keep: Reg, count: Reg) -> None:
+        def dropped(value: Reg, at: Reg) -> Reg:
+            return value * keep.load(I8.times(value.type.lanes), at).cast("uitofp", self.element) * self.boost
+
+        with self.f.when(self.has("keep")):
+            self.update(line, count, dropped)
+
+    def exp(self, x: Reg) -> Reg:
+        return maths.evaluate("exp", [x], self.vector_bits)
+
+
+def write(module: Module, dtype: torch.dtype, vector_bits: int) -> None:
+    _forward(_Writer(module, FORWARD, dtype, vector_bits))
+    _backward(_Writer(module, BACKWARD, dtype, vector_bits))
+
+
+def _forward(w: _Writer) -> None:
+    """A unit is a tile of queries of one head."""
+    f, scores = w.f, w.scratch()
+    with f.loop(*f.parameters[:2]) as unit:
+        batch, head = unit / w.tiles / w.heads, unit / w.tiles % w.heads
+        first, rows = w.rows_of(unit % w.tiles)
+        query, out, top, total, bias, keep = (
+            w.operand(name, batch, head).part(first) for name in ("query", "out", "top", "total", "bias", "keep")
+        )
+        key, value = (w.operand(name, batch, head / w.sharing) for name in ("key", "value"))
+        with f.loop(0, rows) as row:
+            top.line(row).store(f.constant(-math.inf, w.element))
+            total.line(row).store(f.constant(0, w.element))
+        with w.key_blocks(first + rows) as (start, count):
+            w.multiply(query, key.part(start).transposed, scores, (rows, count, w.width), w.zero)
+            with f.loop(0, rows) as row:
+                line = scores.line(row)
+                w.finish_scores(line, bias.part(row, start).start, first + row, start, count)
+                fading = _exponentiate(w, line, count, top.line(row), total.line(row))
+                w.drop(line, keep.part(row, start).start, count)
+                with f.when(start > 0):
+                    w.update(out.line(row), w.value_width, lambda sums, _: sums * fading)
+            w.multiply(scores, value.part(start), out, (rows, w.value_width, count), start)
+        with f.loop(0, rows) as row:
+            highest, sum_ = (each.line(row).load(w.element) for each in (top, total))
+            empty = sum_.test("eq", 0) & w.safe.test("ne", 0)
+            top.line(row).store(empty.select(highest.like(0), highest))
+            total.line(row).store(sum_ := empty.select(sum_.like(1), sum_))
+            inverse = sum_.like(1) / sum_
+            w.update(out.line(row), w.value_width, lambda sums, _: sums * inverse)
+
+
+def _exponentiate(w: _Writer, line: Reg, count: Reg, top: Reg, total: Reg) -> Reg:
+    """Take one block of a row into its maximum and sum. Returns the factor by which earlier blocks have faded."""
+    f, before = w.f, top.load(w.element)
+    highest, sums = Variable(before.splat(w.lanes)), Variable(f.constant(0, w.vector))
+    with f.loop(0, count, w.lanes) as index:
+        score = line.load(w.vector, index)
+        highest.set((score > highest.get()).select(score, highest.get()))
+    after = elements.combine_lanes("max", highest.get(), w.dtype)
+    top.store(after)
+    shift = after.test("eq", -math.inf).select(after.like(0), after)
+    with f.loop(0, count, w.lanes) as index:
+        line.store(weight := w.exp(line.load(w.vector, index) - shift), index)
+        sums.set(sums.get() + weight)
+    fading = w.exp(before - shift)
+    total.store(total.load(w.element) * fading + elements.combine_lanes("add", sums.get(), w.dtype))
+    return fading
+
+
+def _backward(w: _Writer) -> None:
+    """A unit is one head of keys, with every query that reads it."""
+    f, weights, slopes = w.f, w.scratch(), w.scratch()
+    means, one = f.stack(w.element, _TILE_ROWS), f.constant(1)
+    with f.loop(*f.parameters[:2]) as unit:
+        batch, key_head = unit / (w.heads / w.sharing), unit % (w.heads / w.sharing)
+        key, value, to_key, to_value = (
+            w.operand(name, batch, key_head) for name in ("key", "value", "to_key", "to_value")
+        )
+        for total, width in ((to_key, w.width), (to_value, w.value_width)):
+            with f.loop(0, w.keys) as row:
+                w.update(total.line(row), width, lambda old, _: old.like(0))
+        with f.loop(key_head * w.sharing, (key_head + 1) * w.sharing) as head, f.loop(0, w.tiles) as tile:
+            first, rows = w.rows_of(tile)
+            names = ("query", "out", "top", "total", "bias", "keep", "grad", "to_query", "to_bias")
+            query, out, top, total, bias, keep, grad, to_query, to_bias = (
+                w.operand(name, batch, head).part(first) for name in names
+            )
+            with f.loop(0, rows) as row:
+                means.store(_dot(w, grad.line(row), out.line(row)), row)
+            with w.key_blocks(first + rows) as (start, count):
+                w.multiply(query, key.part(start).transposed, weights, (rows, count, w.width), w.zero)
+                w.multiply(grad, value.part(start).transposed, slopes, (rows, count, w.value_width), w.zero)
+                with f.loop(0, rows) as row:
+                    weight, slope, kept = weights.line(row), slopes.line(row), keep.part(row, start).start
+                    w.finish_scores(weight, bias.part(row, start).start, first + row, start, count)
+                    w.drop(slope, kept, count)
+                    highest, sum_ = (each.line(row).load(w.element) for each in (top, total))
+                    inverse, mean = sum_.like(1) / sum_, means.load(w.element, row)
+                    slope.store(f.constant(0, w.vector), count)
+                    with f.loop(0, count, w.lanes) as index:
+                        weight.store(chance := w.exp(weight.load(w.vector, index) - highest) * inverse, index)
+                        slope.store(chance * (slope.load(w.vector, index) - mean), index)
+                    with f.when(w.has("to_bias")):
+                        target = to_bias.part(row, start).start
+                        w.along(count, lambda at, lanes: target.store(slope.load(w.element.times(lanes), at), at))
+                    w.update(slope, count, lambda unscaled, _: unscaled * w.scale)
+                    w.drop(weight, kept, count)
+                w.multiply(weights.transposed, grad, to_value.part(start), (count, w.value_width, rows), one)
+                w.multiply(slopes.transposed, query, to_key.part(start), (count, w.width, rows), one)
+                w.multiply(slopes, key.part(start), to_query, (rows, w.width, count), start)
+
+
+def _dot(w: _Writer, left: Reg, right: Reg) -> Reg:
+    sums = {lanes: Variable(w.f.constant(0, w.element.times(lanes))) for lanes in (w.lanes, 1)}
+
+    def add(index: Reg, lanes: int) -> None:
+        kind = w.element.times(lanes)
+        sums[lanes].set(sums[lanes].get() + left.load(kind, index) * right.load(kind, index))
+
+    w.along(w.value_width, add)
+    return elements.combine_lanes("add", sums[w.lanes].get(), w.dtype) + sums[1].get()

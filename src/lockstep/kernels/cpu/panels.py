@@ -1,0 +1,194 @@
+"""The inner parts of a matrix product: tables of offsets, copies into panels, and the tile that stays in registers.
+
+An *axis* is the rows, columns, depth or batch of a product, and may be made of several dimensions. It is described by
+its number of dimensions and then, innermost first, each one's size and its strides in the left, right and result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from lockstep.native.ir import I32, I64, PTR, VOID, Function, Module, Reg, Type, Variable
+
+LEFT, RIGHT, OUT = range(3)
+TABLE_SLACK = 32  # entries past a table's end, which repeat its last so that a whole panel can always be read
+_MOST_DIMS = 8
+_UNROLL = 4
+
+
+class Tiling(NamedTuple):
+    """A tile is `rows` by one or two vectors of `lanes`."""
+
+    element: Type
+    lanes: int
+    rows: int
+
+    @property
+    def columns(self) -> int:
+        return 2 * self.lanes
+
+    @property
+    def row_pitch(self) -> int:
+        return -(-self.rows // 4) * 4
+
+    @property
+    def piece(self) -> int:
+        """Columns packed at once. Reading more streams than the cache has ways would evict them."""
+        return max(min(self.lanes, 8), 4)
+
+
+def write_offsets(module: Module) -> None:
+    """`offsets(table, axis, operand, start, count)` lists where `count` steps along an axis lie in an operand."""
+    f = module.function("offsets", VOID, PTR, PTR, I64, I64, I64)
+    table, axis, operand, start, count = f.parameters
+    dims, digits = axis.load(I64), f.stack(I64, _MOST_DIMS)
+
+    def size(dim: Reg) -> Reg:
+        return axis.load(I64, dim * 4 + 1)
+
+    def stride(dim: Reg) -> Reg:
+        return axis.load(I64, dim * 4 + operand + 2)
+
+    rest, offset, done = Variable(start), Variable(f.constant(0)), Variable(f.constant(0))
+    with f.loop(0, dims) as dim:
+        digit, laps = Variable(rest.get()), Variable(f.constant(0))
+        with f.when(rest.get() >= size(dim)):
+            laps.set(rest.get() / size(dim))
+            digit.set(rest.get() - laps.get() * size(dim))
+        digits.store(digit.get(), dim)
+        offset.set(offset.get() + digit.get() * stride(dim))
+        rest.set(laps.get())
+    first = f.constant(0)
+    step = stride(first)
+    steps = f.constant_vector(range(4), I64) * step
+    with f.forever() as finished:
+        run = (size(first) - digits.load(I64)).intrinsic("smin", count - done.get())
+        with f.loop(0, run, 4) as index:
+            table.store(steps + (offset.get() + index * step), done.get() + index)
+        done.set(done.get() + run)
+        f.exit_unless(done.get() < count, finished)
+        offset.set(offset.get() - digits.load(I64) * step)
+        digits.store(first)
+        carrying = Variable(f.constant(1))
+        with f.forever() as carried:
+            dim = carrying.get()
+            advanced = digits.load(I64, dim) + 1
+            digits.store(advanced, dim)
+            offset.set(offset.get() + stride(dim))
+            f.exit_unless(advanced >= size(dim), carried)
+            offset.set(offset.get() - advanced * stride(dim))
+            digits.store(first, dim)
+            carrying.set(dim + 1)
+    table.store(table.load(I64, (count - 1).intrinsic("smax", 0)).splat(TABLE_SLACK), count)
+
+
+def consecutive(table: Reg, count: int) -> Reg:
+    """Whether a table's first `count` offsets go up by one."""
+    f = table.function
+    same = table.load(I64.times(count)).test("eq", f.constant_vector(range(count), I64) + table.load(I64))
+    return same.reinterpret(Type(f"i{count}")).test("eq", -1)
+
+
+def write_pack(module: Module, name: str, element: Type, width: int) -> None:
+    """`name(panel, pitch, matrix, across, along, depth)` copies `width` offsets `across` by `depth` offsets `along`.
+
+    The panel gets one group of `width` for each step of depth, `pitch` elements apart.
+    """
+    f = module.function(name, VOID, PTR, I64, PTR, PTR, PTR, I64)
+    panel, pitch, matrix, across, along, depth = f.parameters
+    with f.when(consecutive(across, width)):
+        first = matrix.at(element, across.load(I64))
+        with f.loop(0, depth) as step:
+            panel.store(first.load(element.times(width), along.load(I64, step)), step * pitch)
+        f.leave()
+    lines = [matrix.at(element, across.load(I64, lane)) for lane in range(width)]
+    done = Variable(f.constant(0))
+    with f.forever() as finished:
+        step = done.get()
+        f.exit_unless(step < depth, finished)
+        offset = along.load(I64, step)
+        whole = (step + 4 <= depth) & consecutive(along.at(I64, step), 4)
+        with f.when(whole):
+            for ahead, group in enumerate(_transposed([line.load(element.times(4), offset) for line in lines])):
+                panel.store(group, (step + ahead) * pitch)
+            done.set(step + 4)
+        with f.when(~whole):
+            panel.store(f.vector([line.load(element, offset) for line in lines]), step * pitch)
+            done.set(step + 1)
+
+
+def _transposed(quads: list[Reg]) -> list[Reg]:
+    """Four vectors, of which the i-th has each quad's i-th element. No shuffle leaves its own four lanes."""
+    quads = quads + quads[-1:] * (-len(quads) % 4)
+    width = len(quads)
+    a, b, c, d = (_joined(quads[start::4]) for start in range(4))
+
+    def mixed(first: Reg, second: Reg, picks: tuple[int, ...]) -> Reg:
+        return first.shuffle(
+            [base + pick % 4 + width * (pick // 4) for base in range(0, width, 4) for pick in picks], second
+        )
+
+    halves = [[mixed(*pair, picks) for pair in ((a, b), (c, d))] for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [mixed(near, far, picks) for near, far in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def _joined(parts: list[Reg]) -> Reg:
+    whole = parts[0]
+    for part in parts[1:]:
+        lanes = whole.type.lanes
+        whole = whole.shuffle(range(lanes + 4), part.shuffle([lane % 4 for lane in range(lanes)]))
+    return whole
+
+
+def write_tile(module: Module, name: str, tiling: Tiling, vectors: int) -> None:
+    """`name(left panel, right panel, depth, result, its rows' offsets, rows, whether to add to what is there)`."""
+    f = module.function(name, VOID, PTR, PTR, I64, PTR, PTR, I64, I64)
+    left, right, depth, out, offsets, rows, adds = f.parameters
+    element, lanes = tiling.element, tiling.lanes
+    vector = element.times(lanes)
+    for row in range(tiling.rows):
+        for lane in (0, vectors * lanes - 1):
+            prefetch(out.at(element, offsets.load(I64, row) + lane))
+    sums = [[Variable(f.constant(0, vector)) for _ in range(vectors)] for _ in range(tiling.rows)]
+    pitches = (tiling.row_pitch, vectors * lanes)
+
+    def multiply(factors: Reg, columns: Reg, step: int) -> None:
+        loaded = [columns.load(vector, step * pitches[1] + each * lanes) for each in range(vectors)]
+        for row, totals in enumerate(sums):
+            factor = factors.load(element, step * pitches[0] + row).splat(lanes)
+            for column, total in zip(loaded, totals, strict=True):
+                total.set(factor.intrinsic("fmuladd", column, total.get()))
+
+    panels = [Variable(left), Variable(right)]
+    for steps, count in ((_UNROLL, depth & -_UNROLL), (1, depth & (_UNROLL - 1))):
+        with _advancing(f, panels, element, [steps * pitch for pitch in pitches], count, steps) as places:
+            for step in range(steps):
+                multiply(*places, step)
+
+    for row, totals in enumerate(sums):
+        with f.when(rows <= row):
+            f.leave()
+        line = out.at(element, offsets.load(I64, row))
+        with f.when(adds.test("ne", 0)):
+            for each, total in enumerate(totals):
+                total.set(total.get() + line.load(vector, each * lanes))
+        for each, total in enumerate(totals):
+            line.store(total.get(), each * lanes)
+
+
+@contextmanager
+def _advancing(
+    f: Function, pointers: list[Variable], element: Type, strides: list[int], count: Reg, step: int
+) -> Iterator[tuple[Reg, Reg]]:
+    with f.loop(0, count, step):
+        first, second = (pointer.get() for pointer in pointers)
+        yield first, second
+        for pointer, place, stride in zip(pointers, (first, second), strides, strict=True):
+            pointer.set(place.at(element, stride))
+
+
+def prefetch(address: Reg) -> None:
+    f = address.function
+    f.call("llvm.prefetch.p0", VOID, address, *(f.constant(setting, I32) for setting in (0, 3, 1)))

@@ -1,0 +1,109 @@
+"""Keeps a convolutional network's activations with their channels innermost, whatever layout eager gives them.
+
+A convolution's results are moved to that layout, and so is whatever is computed from them. Values that the caller can
+see, and operands of operators that have no rule, keep eager's strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lockstep.errors import Unsupported
+from lockstep.graph import layout, schema
+from lockstep.graph.ir import Graph, Node, Op, Scalar, Value, View, operands
+from lockstep.passes.rules import rule_for
+
+_CONVOLUTIONS = ("convolution", "convolution_backward")
+
+
+class ChannelsLast:
+    """A pass that remembers what it moved, so that a backward can be given the values that its forward saved."""
+
+    def __init__(self) -> None:
+        self._moved: dict[Value, View] = {}  # a walk of the new value, in the order of the old one's elements
+
+    def __call__(self, graph: Graph) -> Graph:
+        if not self._moved and not any(_is_convolution(node) for node in graph.nodes):
+            return graph
+        escaping = graph.escaping
+        if not escaping.isdisjoint(self._moved):
+            raise Unsupported("a gradient is one of the forward's own tensors")
+        nodes: list[Node] = []
+        restored: dict[Value, Value] = {}
+        for node in graph.nodes:
+            if _is_convolution(node) or any(value in self._moved for value in node.reads):
+                node = self._rewritten(node, escaping, restored, nodes)
+            nodes.append(node)
+        return replace(graph, nodes=tuple(nodes))
+
+    def _rewritten(
+        self, node: Any, escaping: Container[Value], restored: dict[Value, Value], nodes: list[Node]
+    ) -> Node:
+        follows = not isinstance(node, Op) or _takes_any_layout(node)
+
+        def read(part: Any) -> Any:
+            if type(part) is list or type(part) is tuple:
+                return type(part)(map(read, part))
+            if type(part) not in (View, Scalar) or part.value not in self._moved:
+                return part
+            if follows and (found := self._in_new_value(part)):
+                return found
+            if part.value not in restored:
+                source = self._moved[part.value]
+                copy = layout.new_dense(source.dtype, source.shape)
+                nodes.append(Op(torch.ops.aten.clone.default, (source,), {}, (copy,), (), node.where))
+                restored[part.value] = copy.value
+            return part._replace(value=restored[part.value])
+
+        if not isinstance(node, Op):
+            return replace(node, condition=read(node.condition))
+        given = replace(node, args=read(node.args), kwargs={name: read(part) for name, part in node.kwargs.items()})
+        if not follows:
+            return given
+        if _is_convolution(node):  # its other results are the weight's and the bias's gradients
+            first, rank = node.results[0], len(node.args[0].shape)
+            return replace(given, results=(self._move(first, [0, *range(2, rank), 1], escaping), *node.results[1:]))
+        pairs = zip(operands(node.args), operands(given.args), strict=True)
+        leaders = [new for old, new in pairs if type(new) is View and old[1:] != new[1:]]
+
+        def placed(result: View | None) -> View | None:
+            leader = next((each for each in leaders if result and _can_lead(each, result)), None)
+            return self._move(result, layout.memory_order(leader.strides), escaping) if leader else result
+
+        updates = tuple(placed(view) or view for view in node.updates)
+        return replace(given, results=tuple(map(placed, node.results)), updates=updates)
+
+    def _in_new_value(self, view: View | Scalar) -> View | None:
+        if not isinstance(view, View) or not view.numel:
+            return None
+        order = layout.memory_order(view.strides)
+        walk = layout.compose(self._moved[view.value], layout.walk(view, order))
+        found = walk and layout.reshape(walk, [view.shape[dim] for dim in order])
+        return found and layout.permute(found, [order.index(dim) for dim in range(len(order))])
+
+    def _move(self, result: View | None, order: list[int], escaping: Container[Value]) -> View | None:
+        if result is None or result.value in escaping or not result.numel or not layout.covers(result):
+            return result
+        moved = layout.new_dense(result.dtype, result.shape, order)
+        walk = layout.walk(moved, layout.memory_order(result.strides))
+        if layout.is_sequential(walk):
+            return result
+        self._moved[result.value] = walk
+        return moved
+
+
+def _is_convolution(node: Node) -> bool:
+    return isinstance(node, Op) and schema.name_of(node.op) in _CONVOLUTIONS and rule_for(node) is not None
+
+
+def _takes_any_layout(node: Op) -> bool:
+    """Random numbers are dealt out in the order of memory."""
+    return rule_for(node) is not None and not schema.sees_storage(node.op) and not schema.draws_random_numbers(node.op)
+
+
+def _can_lead(operand: View, result: View) -> bool:
+    return len(operand.shape) == len(result.shape) and layout.distinct(operand) == operand.numel

@@ -1,0 +1,214 @@
+"""Finds attention that is spelt out as two products and a softmax, and makes it one node each way.
+
+That is how models write it by hand, and what `scaled_dot_product_attention` does on a CPU when it has dropout. The
+scores are then never stored. It applies only where nothing else reads them, so backward must be in the same graph.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lockstep.graph import layout, schema
+from lockstep.graph.ir import Graph, Node, Op, Value, View
+from lockstep.graph.loops import Attention
+
+aten = torch.ops.aten
+
+_BY_TOKEN = (0, 2, 1, 3)  # the order in memory that projections give and take
+
+
+class _NoMatch(Exception):
+    pass
+
+
+def _need(condition: Any) -> Any:
+    if not condition:
+        raise _NoMatch
+    return condition
+
+
+def _name(node: Node | None) -> str:
+    return schema.name_of(node.op).removesuffix("_") if isinstance(node, Op) and not node.live else ""
+
+
+def _made(node: Op) -> View:
+    return (*node.updates, *filter(None, node.results))[0]
+
+
+def _in_order(part: Any) -> bool:
+    return type(part) is View and layout.is_sequential(layout.walk(part))
+
+
+def _transposed(view: View) -> View:
+    return layout.permute(view, [*range(len(view.shape) - 2), len(view.shape) - 1, len(view.shape) - 2])
+
+
+def find_attention(graph: Graph) -> Graph:
+    softmaxes = [node for node in graph.nodes if isinstance(node, Op) and _name(node) in ("_softmax", "_safe_softmax")]
+    if not softmaxes:
+        return graph
+    links, replaced = _Links(graph), dict[Node, list[Node]]()
+    for softmax in softmaxes:
+        try:
+            found = _Match(links, softmax).replacements
+        except _NoMatch:
+            continue
+        if replaced.keys().isdisjoint(found):
+            replaced |= found
+    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))
+
+
+class _Links:
+    def __init__(self, graph: Graph) -> None:
+        self.escaping = graph.escaping
+        self.places = {node: place for place, node in enumerate(graph.nodes)}
+        self.makers: dict[Value, Any] = {value: node for node in graph.nodes for value in node.defines}
+        self.readers: dict[Value, list[Any]] = defaultdict(list)
+        for node in graph.nodes:
+            for value in dict.fromkeys(node.reads):
+                self.readers[value].append(node)
+
+    def maker(self, part: Any, *names: str) -> Any:
+        """The operator whose result `part` is, element for element."""
+        node = self.makers.get(part.value) if _in_order(part) else None
+        return node if _name(node) in names and not node.kwargs and _in_order(_made(node)) else None
+
+    def reader(self, node: Op, name: str, position: int, transposed: bool = False) -> Any:
+        """An operator that has `node`'s result as an argument, as the same matrices or as their transposes."""
+        made = _made(node)
+        for reader in self.readers[made.value]:
+            if _name(reader) == name and not reader.kwargs and type(view := reader.args[position]) is View:
+                view = _transposed(view) if transposed and len(view.shape) > 1 else view
+                if view.value is made.value and view.shape[-2:] == made.shape[-2:] and _in_order(view):
+                    return reader if _in_order(_made(reader)) else None
+        return None
+
+
+class _Match:
+    """`replacements` gives what to run in place of each node of the pattern."""
+
+    def __init__(self, links: _Links, softmax: Op) -> None:
+        self.links, self.where = links, softmax.where
+        self.replacements: dict[Node, list[Node]] = {}
+        self.hidden: list[Op] = []  # those whose result has an element for each score
+        self.nodes: list[Node] = []
+        weights = _made(softmax)
+        self.shape = (1, *weights.shape) if len(weights.shape) == 3 else weights.shape
+        _need(len(self.shape) == 4 and weights.numel and weights.dtype in (torch.float32, torch.float64))
+        _need(softmax.args[1] in (-1, len(weights.shape) - 1) and _in_order(weights))
+        forward = self._forward(softmax)
+        if slope := links.reader(softmax, "_softmax_backward_data", 1):
+            self._backward(forward, slope)
+        for node in self.hidden:
+            value = _made(node).value
+            _need(value not in links.escaping and all(reader in self.replacements for reader in links.readers[value]))
+            _need(_made(node).dtype is weights.dtype and _made(node).shape[-2:] == self.shape[2:])
+            _need(value.size == weights.numel)
+
+    def _hide(self, node: Any) -> Any:
+        self.replacements[_need(node)] = []
+        self.hidden.append(node)
+        return node
+
+    def _emit(self, op: Any, result: View, *args: Any) -> View:
+        self.nodes.append(Op(op, args, {}, (result,), (), self.where))
+        return result
+
+    def _place(self, node: Op) -> None:
+        self.replacements[node], self.nodes = self.nodes, []
+
+    def _heads(self, matrices: View) -> View:
+        _need(matrices.numel and matrices.dtype is _made(self.hidden[0]).dtype)
+        return _need(layout.reshape(matrices, (*self.shape[:2], *matrices.shape[-2:])))
+
+    def _copied(self, matrices: View) -> View:
+        """The copy takes the place of the one that eager makes, and is dropped if it changes nothing."""
+        source = self._heads(matrices)
+        return self._emit(aten.clone.default, _blank(source), source)
+
+    def _scaled(self, view: View) -> View:
+        """A factor of the scores is a factor of the queries."""
+        for node in self.scalings:
+            view = self._emit(
+                aten.mul.Tensor if _name(node) == "mul" else aten.div.Tensor, _blank(view), view, node.args[1]
+            )
+        return view
+
+    def _forward(self, softmax: Op) -> Attention:
+        links, scores, bias = self.links, self._hide(softmax).args[0], None
+        if adding := links.maker(scores, "add"):
+            scores, bias = self._hide(adding).args
+            _need(type(bias) is View and bias.dtype is scores.dtype and bias.shape[-1:] == self.shape[-1:])
+            _need(bias.strides[-1] == 1 and _made(adding).shape == _made(softmax).shape)
+        self.scalings: list[Op] = []
+        while (scaling := links.maker(scores, "mul", "div")) and getattr(scaling.args[1], "shape", ()) == ():
+            self.scalings.append(self._hide(scaling))
+            scores = scaling.args[0]
+        self.first = self._hide(links.maker(scores, "bmm"))
+        self.weights, self.noise, keep, chance = softmax, None, None, 1.0
+        if dropping := links.reader(softmax, "mul", 0):
+            self.weights, self.noise = self._hide(dropping), self._hide(links.maker(dropping.args[1], "div"))
+            draw = self._hide(links.maker(self.noise.args[0], "bernoulli"))
+            _need(draw.op is aten.bernoulli_.float and type(chance := self.noise.args[1]) is float and chance > 0)
+            blank, keep = (layout.new_dense(torch.bool, self.shape) for _ in range(2))
+            self.replacements[draw] = [replace(draw, args=(blank, *draw.args[1:]), updates=(keep,))]
+        self.second = _need(links.reader(self.weights, "bmm", 0))
+        left, right, values = (*self.first.args, self.second.args[1])
+        query, key, value = self._scaled(self._copied(left)), self._copied(_transposed(right)), self._copied(values)
+        result = self._heads(_made(self.second))
+        top, total = (layout.new_dense(query.dtype, (*self.shape[:3], 1)) for _ in range(2))
+        bias, safe = bias and layout.expand(bias, self.shape), _name(softmax) == "_safe_softmax"
+        node = Attention(
+            query, key, value, _blank(result), top, total, 1.0, self.where, bias, keep, 1 / chance, safe=safe
+        )
+        self.nodes.append(node)
+        self._emit(aten.clone.default, result, node.out)
+        self._place(self.second)
+        return node
+
+    def _backward(self, forward: Attention, slope: Op) -> None:
+        links, arriving, self.where = self.links, slope.args[0], slope.where
+        _need(slope.args[2] in (-1, len(arriving.shape) - 1))
+        if self.noise:
+            arriving, noise = self._hide(links.maker(arriving, "mul")).args
+            _need(links.maker(noise, "div") is self.noise)
+        spread = self._hide(links.maker(arriving, "bmm"))
+        grad, values = spread.args
+        _need(_transposed(values) == self.second.args[1])
+        self.replacements[scaled := slope] = []
+        for scaling in self.scalings:
+            scaled = self._hide(links.reader(scaled, _name(scaling), 0))
+            _need(scaled.args[1] == scaling.args[1])
+        to_query, to_key = links.reader(scaled, "bmm", 0), links.reader(scaled, "bmm", 1)
+        to_value = links.reader(self.weights, "bmm", 0, transposed=True)
+        _need(not to_query or _transposed(to_query.args[1]) == self.first.args[1])
+        _need(not to_key or _transposed(to_key.args[0]) == self.first.args[0])
+        _need(not to_value or to_value.args[1] == grad)
+        products = [node for node in (spread, to_query, to_key, to_value) if node]
+        self.replacements |= {node: [] for node in products}
+        slopes = _made(slope)
+        wanted = slopes.value in links.escaping or any(r not in self.replacements for r in links.readers[slopes.value])
+        gradients = {f"to_{name}": _blank(getattr(forward, name)) for name in ("query", "key", "value")}
+        node = replace(
+            forward,
+            grad=self._copied(grad),
+            to_bias=self._heads(slopes) if wanted else None,
+            where=self.where,
+            **gradients,
+        )
+        self.nodes.append(node)
+        dq, dk, dv = gradients.values()
+        for product, gradient in ((to_query, self._scaled(dq)), (to_key, _transposed(dk)), (to_value, dv)):
+            if product:
+                self._emit(aten.clone.default, self._heads(_made(product)), gradient)
+        first = min(products, key=links.places.__getitem__)
+        _need(links.places[first] > links.places[self.second])
+        self._place(first)
+
+
+def _blank(like: View) -> View:
+    return layout.new_dense(like.dtype, like.shape, _BY_TOKEN)
