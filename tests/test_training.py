@@ -93,5 +93,5 @@ def test_only_matrix_products_are_library_calls():
     step, _, _ = bert_step(lockstep.compile(fullgraph=True))
     for batch in batches(3):
         step(batch)
-    linear_layers, attention_products = 2 * 6 + 2, 2 * 2
-    assert lockstep.stats(step).library_calls == 3 * (linear_layers + attention_products)
+    linear_layers = 2 * 6 + 2
+    assert lockstep.stats(step).library_calls == 3 * linear_layers

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from fuse.random_programs import Program
-from operators.against_eager import agree, with_backward
+from operators.against_eager import agree, nodes_of, programs, with_backward
 from torch.nn import functional as F
 
 import lockstep
+from lockstep.graph.loops import Bernoulli
 from lockstep.kernels.cpu import blas, routines, twister
 from lockstep.kernels.cpu.generate import generate
 from lockstep.native import jit, symbols
@@ -16,7 +17,7 @@ from lockstep.native.ir import Module
 @pytest.fixture
 def fresh_routines():
     def clear():
-        for cached in (routines.bernoulli, routines.matmul):
+        for cached in (routines.bernoulli, routines.packed_bernoulli, routines.matmul):
             cached.cache_clear()
 
     clear()
@@ -43,12 +44,23 @@ def block_arguments():
     return [torch.randn(shape, requires_grad=True) for shape in ((130, 83), (83,), (83,))]
 
 
+def products(image, weight):
+    tokens = F.conv2d(image, weight, padding=1).flatten(2).unflatten(1, (2, -1))
+    return F.scaled_dot_product_attention(tokens, tokens.flip(2), tokens, dropout_p=0.2)
+
+
+def product_arguments():
+    return [(torch.randn(shape) / 8).requires_grad_() for shape in ((2, 5, 7, 6), (74, 5, 3, 3))]
+
+
 @pytest.mark.parametrize("bits", [128, 256, 512])
 def test_each_vector_width_gives_eagers_results(bits, monkeypatch, hide):
     if bits > jit.host().vector_bits:
         hide("Sleef_")  # this CPU can't run that width's routines, though LLVM can split the generated vectors
     monkeypatch.setattr(routines, "vector_bits", lambda: bits)
+    monkeypatch.setattr(jit.Target, "vector_registers", 16 if bits == 256 else 32)
     agree(with_backward(block), *block_arguments())
+    agree(with_backward(products), *product_arguments(), library_calls=None)
     for seed in range(1000, 1008):
         program = Program(seed, exact=seed % 2)
         agree(program.function(), *program.arguments.values(), library_calls=None)
@@ -83,6 +95,13 @@ def test_dropout_draws_eagers_masks_from_any_point_in_the_stream(drawn_before, c
         return F.dropout(x, 0.3), F.dropout(x, 0.9), skipped, torch.rand(3)
 
     agree(draw, torch.ones(count), library_calls=2)
+
+
+def test_a_mask_that_is_read_in_order_takes_a_bit_an_element():
+    with programs() as graphs:
+        agree(with_backward(block), *block_arguments())
+    (mask,) = nodes_of(graphs, Bernoulli)
+    assert mask.result.nbytes < 130 * 83 / 7
 
 
 def test_masks_follow_memory_order_as_eagers_do():

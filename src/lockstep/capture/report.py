@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import linecache
 import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
 
 from lockstep.capture.dispatch import Dispatcher
 from lockstep.capture.segment import Segment
 from lockstep.errors import Location
+from lockstep.trace.ir import Timing, timings_of
 
 _MOST_LINES = 40  # of one program's description
+_MOST_KERNELS = 20
 
 
 def report(dispatcher: Dispatcher) -> str:
@@ -47,10 +51,26 @@ def _graph_lines(number: int, segment: Segment) -> list[str]:
         lines += [f"  to the break at {segment.cause.where}", *_source(segment.cause.where)]
     for where, outcome in dict.fromkeys(graph.branches):
         lines += [f"  while the value tested at {where} is {outcome}", *_source(where)]
+    lines += _timing_lines(timings_of(getattr(graph, "program", None)))
     text = graph.describe().splitlines()
     if len(text) > _MOST_LINES:
         text[_MOST_LINES:] = [f"... {len(text) - _MOST_LINES} more lines, which LOCKSTEP_LOG=graphs prints"]
     return [*lines, textwrap.indent("\n".join(text), "  | ")]
+
+
+def _timing_lines(timings: Sequence[Timing]) -> list[str]:
+    """The slowest kernels of the latest profiled call, each with the line where it spent most."""
+    by_name: dict[str, list[Timing]] = defaultdict(list)
+    for timing in timings:
+        by_name[timing.name].append(timing)
+    total, rows = sum(timing.seconds for timing in timings), []
+    for name, calls in by_name.items():
+        seconds, flops, moved = (sum(column) for column in zip(*(call[2:] for call in calls), strict=True))
+        rate = f"{flops / seconds / 1e9:7.1f} GFLOP/s" if flops else f"{moved / seconds / 1e9:7.1f} GB/s   "
+        where = max(calls, key=lambda call: call.seconds).where
+        rows.append((seconds, f"  {seconds * 1e3:9.3f} ms {seconds / total:6.1%} {len(calls):5} x {rate}  {name}  {where}"))
+    slowest = [text for _, text in sorted(rows, reverse=True)[:_MOST_KERNELS]]
+    return [f"  time by kernel in the latest profiled call, of {total * 1e3:.3f} ms:", *slowest] if rows else []
 
 
 def _source(where: Location | None) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from lockstep.errors import Location, Unsupported
 from lockstep.fuse import commit, grouping
 from lockstep.fuse.assemble import assemble
+from lockstep.fuse.hoist import hoist
 from lockstep.graph import layout
 from lockstep.graph.ir import Graph, Node, Value
 from lockstep.graph.loops import FUSED_DTYPES, STORE, Loop
@@ -16,7 +17,7 @@ from lockstep.graph.loops import FUSED_DTYPES, STORE, Loop
 def fuse(graph: Graph) -> Graph:
     """In the result, each value in `updates` can live in its input's own memory."""
     ordered = commit.delay_writes(graph)
-    nodes = _launches(ordered, commit.commit_point(ordered), graph.escaping)
+    nodes = hoist(graph, _launches(ordered, commit.commit_point(ordered), graph.escaping))
     writable = commit.writable_in_place(graph, nodes)
     updates = {target: final for target, final in graph.updates.items() if target in writable}
     where = graph.nodes[-1].where if graph.nodes else Location("<step>", 0)

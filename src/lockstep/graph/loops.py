@@ -231,7 +231,7 @@ class Attention:
 
     Each view is batch x heads x rows x columns, and several heads may share a head of `key` and `value`. `top` and
     `total` are each row's largest score and its sum of exponentials. Backward reads those and `out`. The columns are
-    contiguous in all but `query`, `key` and `value`.
+    contiguous in all but `query`, `key` and `value`. The generator takes `keep` as bits.
     """
 
     query: View
@@ -277,6 +277,7 @@ class Bernoulli:
     probability: float
     result: Value
     where: Location
+    bits: int | None = None  # if set, the result has this many, eight to a byte
 
     @property
     def reads(self) -> list[Value]:

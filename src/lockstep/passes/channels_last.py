@@ -14,7 +14,7 @@ import torch
 
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema
-from lockstep.graph.ir import Graph, Node, Op, Scalar, Value, View, operands
+from lockstep.graph.ir import CPU, Graph, Node, Op, Scalar, Value, View, operands
 from lockstep.passes.rules import rule_for
 
 _CONVOLUTIONS = ("convolution", "convolution_backward")
@@ -97,7 +97,9 @@ class ChannelsLast:
 
 
 def _is_convolution(node: Node) -> bool:
-    return isinstance(node, Op) and schema.name_of(node.op) in _CONVOLUTIONS and rule_for(node) is not None
+    if not isinstance(node, Op) or schema.name_of(node.op) not in _CONVOLUTIONS:
+        return False
+    return node.args[0].value.device == CPU and rule_for(node) is not None
 
 
 def _takes_any_layout(node: Op) -> bool:

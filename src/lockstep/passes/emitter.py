@@ -103,7 +103,7 @@ class Emitter:
     def reduce(
         self, combine: str, term: Term, dims: Iterable[int] | None = None, order: Sequence[int] | None = None
     ) -> Term:
-        """Combine along `dims`, or all dimensions. They stay in the result with size 1. `order` is that of the loops."""
+        """Combine along `dims`, or all dimensions. They stay in the result with size 1. The loops nest in `order`."""
         reduced = set(range(term.ndim) if dims is None else dims)
         order, dtype = order or term.memory_order(), term.dtype
         while True:

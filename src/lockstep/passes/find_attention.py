@@ -47,18 +47,19 @@ def _transposed(view: View) -> View:
     return layout.permute(view, [*range(len(view.shape) - 2), len(view.shape) - 1, len(view.shape) - 2])
 
 
-def find_attention(graph: Graph) -> Graph:
+def find_attention(graph: Graph, with_dropout: bool) -> Graph:
+    """`with_dropout` says whether masks are drawn by the generator, and not by a library call."""
     softmaxes = [node for node in graph.nodes if isinstance(node, Op) and _name(node) in ("_softmax", "_safe_softmax")]
     if not softmaxes:
         return graph
     links, replaced = _Links(graph), dict[Node, list[Node]]()
     for softmax in softmaxes:
         try:
-            found = _Match(links, softmax).replacements
+            match = _Match(links, softmax)
         except _NoMatch:
             continue
-        if replaced.keys().isdisjoint(found):
-            replaced |= found
+        if replaced.keys().isdisjoint(match.replacements) and (with_dropout or not match.noise):
+            replaced |= match.replacements
     return replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))
 
 

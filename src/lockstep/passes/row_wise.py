@@ -98,9 +98,9 @@ def on_zeros(node: Op, rows: int, vanishing: Container[Value]) -> Role | None:
         return type(part) is View and part.value in vanishing and reads_by_row(part, rows)
 
     name, (first, *rest) = _name(node), node.args or (None,)
-    if name == "mm" and not node.kwargs and first != rest[0] and first.shape[1] == rows:
-        if vanishes(layout.permute(first, (1, 0))) or vanishes(rest[0]):
-            return Role.SUMMED
+    over_rows = name == "mm" and not node.kwargs and first != rest[0] and first.shape[1] == rows
+    if over_rows and (vanishes(layout.permute(first, (1, 0))) or vanishes(rest[0])):
+        return Role.SUMMED
     if name == "sum" and vanishes(first) and _argument(node, "dim") == list(range(len(first.shape) - 1)):
         return Role.ROWS if first.shape[-1] != 1 and rule_for(node) else None
     if name == "native_layer_norm_backward" and vanishes(first) and first.shape[-1] != 1:

@@ -23,7 +23,7 @@ from lockstep.lower.pending import PendingBackward
 from lockstep.passes import partition
 from lockstep.program.repeat import RepeatableCall
 from lockstep.program.sized import Bindings, at
-from lockstep.trace.ir import Number, Program, TensorType, Trace
+from lockstep.trace.ir import Number, Program, TensorType, Timing, Trace, timings_of
 from lockstep.trace.replay import current_mode
 
 Compiler = Callable[[Lowered], Program]
@@ -75,9 +75,15 @@ class DifferentiableProgram:
         self.pinned = pending.pinned
         self.kernels, self.library_calls = self.forward.kernels, self.forward.library_calls
 
+    def _programs(self) -> list[Program]:
+        return [self.forward, *(program for node in self._nodes for program in node.programs.values() if program)]
+
+    @property
+    def timings(self) -> list[Timing]:
+        return timings_of(*self._programs())
+
     def describe(self) -> str:
-        backwards = [program for node in self._nodes for program in node.programs.values() if program]
-        return "\n\nbackward:\n".join(program.describe() for program in (self.forward, *backwards))
+        return "\n\nbackward:\n".join(program.describe() for program in self._programs())
 
     def warn_of_repeat(self, reason: str) -> None:
         if not self._warned:

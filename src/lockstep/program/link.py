@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from lockstep.fuse.ir import Launch
 from lockstep.graph.ir import Failure, Graph, Node, Value
 from lockstep.graph.loops import Attention, Bernoulli, Matmul, Partition
@@ -50,7 +52,7 @@ class Linked:
             case Region.CONSTANT:
                 return driver.CONSTANTS, index + offset
             case Region.NUMBER:
-                return driver.FRAME, self._word(value) * _WORD
+                return driver.FRAME, self.word(value) * _WORD
             case Region.TENSOR:
                 return self.first_tensor + index, offset
             case Region.RETURNED:
@@ -64,12 +66,12 @@ class Linked:
         arguments += [*(self.address(*buffer) for buffer in node.buffers), *_plain(*node.sizes)]
         units, grain = kernel.schedule.split(node)
         if node.live:
-            arguments[0] = (self._word(node.live.length), 0)
+            arguments[0] = (self.word(node.live.length), 0)
             if not node.bands:
-                return Entry(kernel.address, units // node.length, grain, arguments, self._word(node.live.length))
+                return Entry(kernel.address, units // node.length, grain, arguments, self.word(node.live.length))
         return Entry(kernel.address, units, grain, arguments)
 
-    def _word(self, number: Value) -> int:
+    def word(self, number: Value) -> int:
         return driver.NAMED_WORDS + self.places[number].where
 
     def _matmul(self, node: Matmul) -> Entry:
@@ -83,20 +85,21 @@ class Linked:
             entry = _shared(routines.product(node.out.dtype), [*addresses, *_plain(*words)], products.WORKERS, threads)
             rows, depth = products.ROWS, products.DEPTH
         if node.live:
-            entry.arguments[depth if node.live.summed else rows] = (self._word(node.live.length), 0)
+            entry.arguments[depth if node.live.summed else rows] = (self.word(node.live.length), 0)
         return entry
 
     def _attention(self, node: Attention) -> Entry:
         words, views, units, grain = attention.describe(node, routines.product(node.out.dtype).address)
+        assert node.keep is None or node.keep.dtype is torch.uint8
         arguments = _plain(*words)
         for view in views:
             arguments += [self.address(view.value, view.offset), *_plain(*view.strides)] if view else _plain(0) * 5
         return Entry(routines.attention(node.out.dtype, node.grad is not None), units, grain, arguments)
 
     def _bernoulli(self, node: Bernoulli) -> Entry:
-        routine = routines.bernoulli()
+        routine = routines.packed_bernoulli() if node.bits else routines.bernoulli()
         assert routine is not None
-        numbers = _plain(node.result.size, twister.threshold(node.probability))
+        numbers = _plain(node.bits or node.result.size, twister.threshold(node.probability))
         return Entry(routine.address, 1, 1, [(driver.RANDOM_STATE, 0), self.address(node.result), *numbers])
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import time
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 
+from lockstep import torch_private
 from lockstep.errors import Rerun
 from lockstep.graph import run
 from lockstep.graph.ir import CPU, Graph, Node, Op, Value
@@ -16,10 +18,10 @@ from lockstep.graph.loops import Bernoulli
 from lockstep.lower.lowering import Lowered
 from lockstep.native.tensors import int64_array
 from lockstep.plan.memory import plan_memory
-from lockstep.program import driver, memory
+from lockstep.program import costs, driver, memory
 from lockstep.program.link import Linked
 from lockstep.program.planned import CallMemory, PlannedProgram
-from lockstep.trace.ir import Number
+from lockstep.trace.ir import Number, Timing
 
 
 class _Table(NamedTuple):
@@ -39,6 +41,7 @@ class NativeProgram(PlannedProgram):
         self._stages = self._split(graph.nodes, self.releases)
         self._calls_library = any(isinstance(stage, _LibraryCalls) for stage in self._stages)
         self._idle: list[_Call] = []
+        self.timings: Sequence[Timing] = ()  # of the latest profiled call
 
     def _split(self, nodes: Sequence[Node], releases: dict[Node, list[int]]) -> list[_Table | _LibraryCalls]:
         stages: list[_Table | _LibraryCalls] = []
@@ -54,10 +57,13 @@ class NativeProgram(PlannedProgram):
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
         call = self._begin(tensors, numbers)
         bases = call.bases
-        random_state = torch.get_rng_state() if self._calls_library else None
+        random_state = torch.get_rng_state() if self._calls_library or torch_private.profiler_enabled() else None
         try:
-            for stage in self._stages:
-                call.run(stage)
+            if torch_private.profiler_enabled():
+                self._profile(call)
+            else:
+                for stage in self._stages:
+                    call.run(stage)
         except Rerun:
             if random_state is not None:
                 torch.set_rng_state(random_state)
@@ -66,10 +72,23 @@ class NativeProgram(PlannedProgram):
             self._end(call)
         return self.lowered.interface.finish(bases)
 
+    def _profile(self, call: _Call) -> None:
+        """Run a node at a time, each in a profiler range of its name."""
+        timings = []
+        for node in self.graph.nodes:
+            (stage,), live = self._split([node], self.releases), getattr(node, "live", None)
+            with torch.profiler.record_function(f"lockstep::{costs.name_of(node)}"):
+                start = time.perf_counter()
+                call.run(stage)
+                seconds = time.perf_counter() - start
+            share = call.frame[self.linked.word(live.length)] / live.rows if live else 1
+            timings.append(costs.timing(node, seconds, share))
+        self.timings = timings
+
     def steps(
         self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]
     ) -> Iterator[tuple[Node, dict[Value, torch.Tensor]]]:
-        """Run a node at a time, to inspect or time it. Yields each with its values as flat tensors.
+        """Run a node at a time, to inspect it. Yields each with its values as flat tensors.
 
         Those are valid until the next node runs. Inputs are written, and `Interface.finish` is left out.
         """

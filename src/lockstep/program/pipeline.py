@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 from lockstep.cache.programs import Slot
 from lockstep.errors import Unsupported
 from lockstep.fuse.fusion import fuse
+from lockstep.fuse.masks import pack_masks
 from lockstep.graph.ir import CPU, Graph
 from lockstep.graph.sizes import Undecided
 from lockstep.kernels.cpu import routines
 from lockstep.lower.lowering import Lowered, lower, lower_symbolically
+from lockstep.passes.accumulate import accumulate_products
 from lockstep.passes.channels_last import ChannelsLast
 from lockstep.passes.decompose import decompose
 from lockstep.passes.find_attention import find_attention
@@ -33,7 +35,7 @@ T = TypeVar("T")
 
 _log = logging.getLogger("lockstep.compile")
 
-PASSES: tuple[Pass, ...] = (prune, scatter_in_place, prune, inline, prune, fuse)
+PASSES: tuple[Pass, ...] = (prune, accumulate_products, scatter_in_place, prune, inline, prune, fuse, pack_masks)
 
 
 def compile_through_cache(trace: Trace) -> Program:
@@ -93,7 +95,7 @@ def _laid_out(lowered: Lowered) -> Lowered:
 
 def _optimise(lowered: Lowered) -> Graph:
     _require_cpu(lowered.graph)
-    graph = _timed(skip_dead_rows, _timed(find_attention, drop_templates(lowered.graph)))
+    graph = _timed(skip_dead_rows, _timed(find_attention, drop_templates(lowered.graph), bool(routines.bernoulli())))
     graph = _timed(decompose, graph, () if routines.bernoulli() else ("bernoulli_", "bernoulli"), routines.abilities())
     for each in PASSES:
         graph = _timed(each, graph)

@@ -15,7 +15,7 @@ from lockstep.fuse.text import fused_text
 from lockstep.graph.ir import Graph
 from lockstep.graph.signature import Binding, Signature, Template
 from lockstep.lower.lowering import Lowered
-from lockstep.trace.ir import Number, Program
+from lockstep.trace.ir import Number, Program, Timing, timings_of
 
 T = TypeVar("T")
 
@@ -38,6 +38,10 @@ class Recent(Generic[T]):
                 if len(self._kept) > MOST_SHAPES:
                     self._kept.popitem(last=False)
             return self._kept[key]
+
+    def latest(self) -> T:
+        with self._lock:
+            return next(reversed(self._kept.values()))
 
 
 class Bindings:
@@ -79,6 +83,10 @@ class SizedProgram:
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
         return self.at(self._bind(tensors))(tensors, numbers)
+
+    @property
+    def timings(self) -> list[Timing]:
+        return timings_of(self._instances.latest())
 
     def describe(self) -> str:
         inputs = [f"t{each.position}: {each.shape} by {each.strides}" for each in self._signature.patterns]

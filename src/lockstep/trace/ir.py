@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -161,6 +161,16 @@ class Trace:
     job: Job | None = None
 
 
+class Timing(NamedTuple):
+    """One kernel's part in a profiled call. A program that has these offers them as `timings`."""
+
+    name: str
+    where: Location
+    seconds: float
+    flops: float
+    bytes: float
+
+
 class Program(Protocol):
     """A compiled trace."""
 
@@ -181,6 +191,10 @@ class Program(Protocol):
 
     def describe(self) -> str:
         """What was compiled, as text."""
+
+
+def timings_of(*programs: object) -> list[Timing]:
+    return [timing for program in programs for timing in getattr(program, "timings", ())]
 
 
 Backend = Callable[[Trace], Program]

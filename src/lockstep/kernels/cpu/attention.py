@@ -87,6 +87,7 @@ class _Writer:
         return self.arguments.load(I64, self._first_word(name)).test("ne", 0)
 
     def operand(self, name: str, batch: Reg, head: Reg) -> _Matrix:
+        """The addresses of `keep` count bits, and mean something only as a distance from its first."""
         word, element = self._first_word(name), I8 if name == "keep" else self.element
         by_batch, by_head, pitch, step = (self.arguments.load(I64, word + dim) for dim in range(1, 5))
         start = self.arguments.load(PTR, word).at(element, batch * by_batch + head * by_head)
@@ -139,9 +140,11 @@ class _Writer:
 
     def drop(self, line: Reg, keep: Reg, count: Reg) -> None:
         def dropped(value: Reg, at: Reg) -> Reg:
-            return value * keep.load(I8.times(value.type.lanes), at).cast("uitofp", self.element) * self.boost
+            return value * elements.load_bits(bits, first + at, value.type.lanes).select(self.boost, 0)
 
         with self.f.when(self.has("keep")):
+            bits = self.arguments.load(PTR, self._first_word("keep"))
+            first = keep.cast("ptrtoint", I64) - bits.cast("ptrtoint", I64)
             self.update(line, count, dropped)
 
     def exp(self, x: Reg) -> Reg:

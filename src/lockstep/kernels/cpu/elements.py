@@ -49,6 +49,12 @@ def from_memory(stored: Reg, dtype: torch.dtype) -> Reg:
     return stored.cast("fpext", F32) if dtype is torch.float16 else stored
 
 
+def load_bits(buffer: Reg, first: Reg, lanes: int) -> Reg:
+    word = Type(f"i{max(1 << (lanes + 6).bit_length(), 8)}")
+    bits = buffer.at(I8, first >> 3).load(word) >> _resize(first & 7, word, torch.uint8)
+    return bits.cast("trunc", Type(f"i{lanes}")).reinterpret(I1.times(lanes))
+
+
 def to_memory(value: Reg, dtype: torch.dtype) -> Reg:
     """`value` is already rounded to `dtype`."""
     if dtype is torch.bool:

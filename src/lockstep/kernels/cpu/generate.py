@@ -209,6 +209,8 @@ class _Writer:
                 return self.sizes[buffer]
             case "load":
                 return self._gather(instruction, *args)
+            case "load_bit":
+                return elements.load_bits(self.buffers[buffer], self._offset(strides), self.lanes)
             case "cast":
                 return elements.cast(args[0], self.body[operands[0]].dtype, dtype)
             case "store" | "store_row":

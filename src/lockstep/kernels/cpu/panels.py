@@ -87,8 +87,11 @@ def write_offsets(module: Module) -> None:
 def consecutive(table: Reg, count: int) -> Reg:
     """Whether a table's first `count` offsets go up by one."""
     f = table.function
-    same = table.load(I64.times(count)).test("eq", f.constant_vector(range(count), I64) + table.load(I64))
-    return same.reinterpret(Type(f"i{count}")).test("eq", -1)
+    first, wrong = table.load(I64), f.constant(0, I64.times(min(count, 4)))
+    for start in sorted({*range(0, count - 3, 4), max(count - 4, 0)}):
+        expected = f.constant_vector(range(start, start + wrong.type.lanes), I64) + first
+        wrong |= table.load(wrong.type, start) ^ expected
+    return wrong.reinterpret(Type(f"i{64 * wrong.type.lanes}")).test("eq", 0)
 
 
 def write_pack(module: Module, name: str, element: Type, width: int) -> None:
@@ -104,18 +107,20 @@ def write_pack(module: Module, name: str, element: Type, width: int) -> None:
             panel.store(first.load(element.times(width), along.load(I64, step)), step * pitch)
         f.leave()
     lines = [matrix.at(element, across.load(I64, lane)) for lane in range(width)]
-    done = Variable(f.constant(0))
+    done, ahead = Variable(f.constant(0)), [pitch * steps for steps in range(4)]
     with f.forever() as finished:
         step = done.get()
+        target = panel.at(element, step * pitch)
         f.exit_unless(step < depth, finished)
         offset = along.load(I64, step)
         whole = (step + 4 <= depth) & consecutive(along.at(I64, step), 4)
         with f.when(whole):
-            for ahead, group in enumerate(_transposed([line.load(element.times(4), offset) for line in lines])):
-                panel.store(group, (step + ahead) * pitch)
+            groups = _transposed([line.load(element.times(4), offset) for line in lines])
+            for distance, group in zip(ahead, groups, strict=True):
+                target.store(group, distance)
             done.set(step + 4)
         with f.when(~whole):
-            panel.store(f.vector([line.load(element, offset) for line in lines]), step * pitch)
+            target.store(f.vector([line.load(element, offset) for line in lines]))
             done.set(step + 1)
 
 

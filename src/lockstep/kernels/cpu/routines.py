@@ -109,6 +109,11 @@ def partition() -> Routine:
 
 
 @cache
+def packed_bernoulli() -> Routine:
+    return _fixed(twister.NAME, lambda module: twister.write(module, vector_bits(), packed=True))
+
+
+@cache
 def bernoulli() -> Routine | None:
     """None where this build of PyTorch draws its masks another way."""
     routine = _fixed(twister.NAME, lambda module: twister.write(module, vector_bits()))

@@ -17,6 +17,7 @@ BLOCK = 4096
 WRITES = ("store", "scatter", "accumulate")
 
 _MATH_COST = 16
+_FILLS_REGISTERS = 64
 _WORTH_KEEPING = 6  # the cost from which a value is kept for a later pass and not computed again
 _SCRATCH_BYTES = 1 << 18  # on a thread's stack
 _WORK_PER_THREAD = 1 << 17  # elements times cost. Less takes about as long as waking a thread.
@@ -102,12 +103,14 @@ class Schedule:
         return sum(1 if value in kept else self._own_cost(value) for value in seen)
 
     def lanes(self, vector_bits: int) -> int:
-        """Lanes in the main loops. Several registers' worth hide the latency of a reduction's chain."""
+        """Lanes in the main loops. Several registers' worth hide the latency of a reduction or a polynomial."""
         lanes = vector_bits // 32
         if self.kernel.inner and type(self.kernel.inner[-1]) is Size:
             return lanes  # what is left of each row is done an element at a time
         per_pass = self.cost / max(len(self.passes), 1)
         lanes *= (4 if per_pass < 8 else 2 if per_pass < 30 else 1) if self.kernel.has("reduce") else 1
+        if self.kernel.has("exp", "erf", "tanh") and not self.kernel.has("reduce") and per_pass < _FILLS_REGISTERS:
+            lanes *= 2
         while self.kernel.inner and lanes > self.kernel.inner[-1]:
             lanes //= 2
         return lanes

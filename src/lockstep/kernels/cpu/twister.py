@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from lockstep.native.ir import I8, I32, I64, PTR, VOID, Function, Module, Reg, Variable
+from lockstep.native.ir import I8, I32, I64, PTR, VOID, Function, Module, Reg, Type, Variable
 
 NAME = "bernoulli"
 
@@ -20,8 +20,11 @@ def threshold(probability: float) -> int:
     return math.ceil(probability * 2**53)
 
 
-def write(module: Module, vector_bits: int) -> None:
-    """The arguments are the state's address, the mask's address, its length and the threshold."""
+def write(module: Module, vector_bits: int, packed: bool = False) -> None:
+    """The arguments are the state's address, the mask's address, its length and the threshold.
+
+    The mask has a byte for each element, or if `packed` a bit.
+    """
     f = module.function(NAME, VOID, I64, I64, PTR)
     arguments, lanes = f.parameters[2], vector_bits // 32
     state, mask, count, limit = (arguments.load(kind, n) for n, kind in enumerate((PTR, PTR, I64, I64)))
@@ -32,17 +35,25 @@ def write(module: Module, vector_bits: int) -> None:
     with f.loop(0, _WORDS) as index:
         words.store(saved.load(I64, index).cast("trunc", I32), index)
     used = Variable(f.constant(_WORDS + 1) - left.load(I32).cast("sext", I64))
-    done = Variable(f.constant(0))
+    done, begun = Variable(f.constant(0)), Variable(f.constant(0))  # the second has the bits of a part-filled byte
+
+    def append(kept: Reg, place: Reg) -> None:
+        if not packed:
+            return mask.store(kept.cast("zext", I8), place)
+        word = begun.get() | (kept.reinterpret(Type(f"i{kept.type.lanes}")).cast("zext", I64) << (place & 7))
+        mask.at(I8, place >> 3).store(word)
+        begun.set(word >> (((place & 7) + kept.type.lanes) & -8))
+
     with f.forever() as finished:
         f.exit_unless(done.get() < count, finished)
         _next_block(f, words, lanes)
         pairs = ((f.constant(_WORDS + 2) - used.get()) >> 1).intrinsic("smin", count - done.get())
-        source, target = words.at(I32, used.get()), mask.at(I8, done.get())
+        source = words.at(I32, used.get())
         whole = pairs & -lanes
         with f.loop(0, whole, lanes) as index:
-            target.store(_draw(source.load(I32.times(2 * lanes), index * 2), limit), index)
+            append(_draw(source.load(I32.times(2 * lanes), index * 2), limit), done.get() + index)
         with f.loop(whole, pairs) as index:
-            target.store(_draw(source.load(I32.times(2), index * 2), limit), index)
+            append(_draw(source.load(I32.times(2), index * 2), limit), done.get() + index)
         done.set(done.get() + pairs)
         used.set(used.get() + pairs * 2)
         with f.when(used.get() > _WORDS):
@@ -71,4 +82,4 @@ def _draw(raw: Reg, limit: Reg) -> Reg:
     lanes = raw.type.lanes
     high_word_last = word.shuffle([lane ^ 1 for lane in range(lanes)])
     fraction = high_word_last.reinterpret(I64.times(lanes // 2)) & (2**53 - 1)
-    return (fraction < limit).cast("zext", I8)
+    return fraction < limit

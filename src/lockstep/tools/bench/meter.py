@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lockstep.tools import runners
+from lockstep.tools.bench import floor
 from lockstep.tools.bench.job import Job
 from lockstep.tools.devices import synchronize
 
@@ -65,6 +66,10 @@ class Meter:
         return Totals(
             peak, count_eager_ops(lambda: self._step.call(batch)), self._steps, self._compiled_steps, counters
         )
+
+    def count_flops(self) -> int:
+        batch = self._work.batch()
+        return floor.count_flops(lambda: self._step.call(batch))
 
     def _time_step(self) -> float:
         batch = self._work.batch()

@@ -81,6 +81,7 @@ def _tables(rows: Sequence[Row]) -> list[Table]:
             ),
             figure(row.speedup, "{:.2f}x"),
             figure(None if row.runner == EAGER else row.speedup_range, "{0[0]:.2f}-{0[1]:.2f}"),
+            figure(row.floor_share, "{:.0%}"),
         )
         for row in rows
     ]
@@ -108,7 +109,7 @@ def _tables(rows: Sequence[Row]) -> list[Table]:
         if row.accuracy is not None
     ]
     tables = [
-        Table("Speed", ("Model", "Runner", "Status", "Step ms", "Speed-up", "Range"), speed, 3),
+        Table("Speed", ("Model", "Runner", "Status", "Step ms", "Speed-up", "Range", "Floor"), speed, 3),
         Table("Memory", ("Model", "Runner", "Peak MB", "Compression"), memory, 2),
         Table("Compiling", ("Model", "Runner", "Cold s", "Warm s", "Graphs", "Breaks", "Ops compiled"), compiling, 2),
         Table("Accuracy", ("Model", "Runner", "Result", "Worst tensor", "Error over eager's"), accuracy, 4),

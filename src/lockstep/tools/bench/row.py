@@ -18,6 +18,7 @@ class Row:
     step_seconds: float | None = None
     speedup: float | None = None
     speedup_range: tuple[float, float] | None = None
+    floor_share: float | None = None
     cold_start_seconds: float | None = None
     warm_start_seconds: float | None = None
     peak_mb: float | None = None

@@ -17,7 +17,7 @@ from statistics import median
 from typing import Any
 
 from lockstep.tools import runners
-from lockstep.tools.bench import accuracy
+from lockstep.tools.bench import accuracy, floor
 from lockstep.tools.bench.job import Job, Mode
 from lockstep.tools.bench.meter import Meter, Totals
 from lockstep.tools.bench.process import Lost, Process
@@ -81,9 +81,9 @@ def measure(source: Source, plan: Plan, logs: Path, announce: Callable[[str], No
             start = functools.partial(_start, job, cache, plan.timeout, logs)
             entrants.append(_Entrant(Row(source.name, runner), start, starts_cold=not any(cache.glob("*"))))
             stack.callback(entrants[-1].retire)
-        _time_steps(entrants, plan.rounds, announce)
+        floors = _time_steps(entrants, plan, announce)
         for entrant in entrants:
-            _fill_row(entrant, entrants[0])
+            _fill_row(entrant, entrants[0], floors)
             if entrant.row.status == OK and runners.compiles(entrant.row.runner) and entrant.starts_cold:
                 _time_warm_start(entrant, announce)
             if entrant.row.status == OK and plan.accuracy and entrant is not entrants[0]:
@@ -110,14 +110,19 @@ def _start(job: Job, cache: Path, timeout: float, logs: Path, kind: Callable[[Jo
     return Process(kind, job, environment=environment, limit=timeout, log=log)
 
 
-def _time_steps(entrants: list[_Entrant], rounds: int, announce: Callable[[str], None]) -> None:
+def _time_steps(entrants: list[_Entrant], plan: Plan, announce: Callable[[str], None]) -> list[float]:
+    """Returns the arithmetic floor in each round, for float32 on a CPU."""
     for entrant in entrants:
         announce(f"starting {entrant.row.runner}")
         with entrant.attempt("starting"):
             entrant.meter = entrant.start(Meter)
             entrant.first_steps = entrant.meter.call("warm_up")
     announce("timing")
-    for _ in range(rounds):
+    rates, flops = [], 0
+    for _ in range(plan.rounds):
+        if plan.mode.amp is None and plan.mode.device == "cpu":
+            time.sleep(_PAUSE)
+            rates.append(floor.flops_per_second())
         for entrant in entrants:
             if entrant.meter is not None:
                 time.sleep(_PAUSE)
@@ -127,14 +132,19 @@ def _time_steps(entrants: list[_Entrant], rounds: int, announce: Callable[[str],
         if entrant.meter is not None:
             with entrant.attempt("counting ops"):
                 entrant.totals = entrant.meter.call("finish")
+                if rates and entrant is entrants[0]:
+                    flops = entrant.meter.call("count_flops")
         entrant.retire()
+    return [flops / rate for rate in rates if flops]
 
 
-def _fill_row(entrant: _Entrant, eager: _Entrant) -> None:
+def _fill_row(entrant: _Entrant, eager: _Entrant, floors: list[float]) -> None:
     row, totals = entrant.row, entrant.totals
     if totals is None:
         return
     row.step_seconds, row.peak_mb = median(entrant.turns), totals.peak_mb
+    if floors:
+        row.floor_share = median(least / ours for least, ours in zip(floors, entrant.turns, strict=True))
     if eager.totals is not None:
         ratios = [theirs / ours for theirs, ours in zip(eager.turns, entrant.turns, strict=True)]
         row.speedup, row.speedup_range = median(ratios), (min(ratios), max(ratios))

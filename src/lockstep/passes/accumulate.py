@@ -1,0 +1,31 @@
+"""Makes a sum of two products, such as the gradient of a shared weight, one product that adds to the other."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from lockstep.graph import layout
+from lockstep.graph.ir import Graph, Node, Value, View
+from lockstep.graph.loops import STORE, Apply, Expr, Loop, Matmul
+
+
+def accumulate_products(graph: Graph) -> Graph:
+    readers = Counter(value for node in graph.nodes for value in node.reads)
+    escaping, products = graph.escaping, dict[Value, Matmul]()
+
+    def only_use(expr: Expr) -> Matmul | None:
+        alone = type(expr) is View and expr.value not in escaping and readers[expr.value] == 1
+        return products.get(expr.value) if alone and isinstance(expr, View) and layout.is_sequential(expr) else None
+
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        body = node.body[0] if isinstance(node, Loop) and node.action is STORE and node.live is None else None
+        if type(body) is Apply and body.op == "add":
+            total, added = map(only_use, body.args)
+            if total and added and added.onto is None:
+                node = replace(added, out=added.out._replace(value=node.defines[0]), onto=total.out.value)
+        if isinstance(node, Matmul) and (node.live is None or node.live.summed) and layout.covers(node.out):
+            products[node.out.value] = node
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))

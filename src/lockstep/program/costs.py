@@ -1,0 +1,38 @@
+"""What a node of a fused graph is called, and the arithmetic and memory traffic that it stands for."""
+
+from __future__ import annotations
+
+from math import prod
+
+from lockstep.fuse.ir import Launch
+from lockstep.fuse.text import kernel_name
+from lockstep.graph.ir import Node, Op
+from lockstep.graph.loops import Attention, Matmul
+from lockstep.trace.ir import Timing
+
+
+def name_of(node: Node) -> str:
+    match node:
+        case Launch():
+            return kernel_name(node.kernel)
+        case Op():
+            return str(node.op)
+        case Matmul():
+            batch, *sizes = (prod(dim[0] for dim in axis) for axis in node.axes())
+            shape = "x".join(map(str, sizes if batch == 1 else (batch, *sizes)))
+            return f"{'convolution' if node.ranks else 'matmul'}_{shape}"
+        case Attention():
+            return "attention_backward" if node.grad else "attention"
+    return type(node).__name__.lower()
+
+
+def timing(node: Node, seconds: float, live_share: float) -> Timing:
+    """Attention is credited with every score, also those that a causal mask lets it skip."""
+    multiplications = 0
+    if isinstance(node, Matmul):
+        multiplications = prod(dim[0] for axis in node.axes() for dim in axis)
+    elif isinstance(node, Attention):
+        by_keys, by_values = (view.numel * node.key.shape[2] for view in (node.query, node.out))
+        multiplications = 3 * by_keys + 2 * by_values if node.grad else by_keys + by_values
+    moved = sum(value.nbytes for value in {*node.reads, *node.defines})
+    return Timing(name_of(node), node.where, seconds, 2 * multiplications * live_share, moved * live_share)
