@@ -26,7 +26,9 @@ def training(kind, clip=False):
     return model, step
 
 
-@pytest.mark.parametrize(("kind", "clip"), [(torch.optim.SGD, False), (torch.optim.Adam, False), (torch.optim.SGD, True)])
+@pytest.mark.parametrize(
+    ("kind", "clip"), [(torch.optim.SGD, False), (torch.optim.Adam, False), (torch.optim.SGD, True)]
+)
 def test_a_gradient_is_freed_at_once_unless_a_clip_needs_them_all(kind, clip):
     (eager, step), (model, other) = training(kind, clip), training(kind, clip)
     compiled, x, labels = lockstep.compile(other), torch.randn(4, WIDTH), torch.arange(4)

@@ -68,7 +68,9 @@ def _timing_lines(timings: Sequence[Timing]) -> list[str]:
         seconds, flops, moved = (sum(column) for column in zip(*(call[2:] for call in calls), strict=True))
         rate = f"{flops / seconds / 1e9:7.1f} GFLOP/s" if flops else f"{moved / seconds / 1e9:7.1f} GB/s   "
         where = max(calls, key=lambda call: call.seconds).where
-        rows.append((seconds, f"  {seconds * 1e3:9.3f} ms {seconds / total:6.1%} {len(calls):5} x {rate}  {name}  {where}"))
+        rows.append(
+            (seconds, f"  {seconds * 1e3:9.3f} ms {seconds / total:6.1%} {len(calls):5} x {rate}  {name}  {where}")
+        )
     slowest = [text for _, text in sorted(rows, reverse=True)[:_MOST_KERNELS]]
     return [f"  time by kernel in the latest profiled call, of {total * 1e3:.3f} ms:", *slowest] if rows else []
 
