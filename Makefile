@@ -11,7 +11,7 @@ test: .venv/test-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -rs -n 2 --dist worksteal
 
 gate: .venv/test-installed
 	$(BIN)/lockstep bench --only small_mlp,llama --backend fuse --rounds 2 --expected .ci/expected.csv --out runs/gate $(GATE_FLAGS)

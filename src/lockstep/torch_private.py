@@ -160,10 +160,6 @@ def set_versions(tensors: list[torch.Tensor], versions: list[int]) -> None:
     torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
 
 
-def is_lazily_zero(tensor: torch.Tensor) -> bool:
-    return tensor._is_zerotensor()
-
-
 def is_python_node(node: Any) -> bool:
     return isinstance(node, torch._C._FunctionBase)
 
@@ -194,10 +190,20 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def says_graph_is_freed(error: RuntimeError) -> bool:
+    """Autograd has no type of exception for going through a graph again, and no way to ask a node."""
+    return "a second time" in str(error)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's values lie in strided memory that kernels can read. A batch under vmap has no storage."""
+    special = tensor.is_nested or tensor.is_quantized or dispatch_bits(tensor) & lazy_bits()
+    in_memory = tensor.layout is torch.strided and torch._C._has_storage(tensor)
+    return in_memory and not special and (tensor.is_cpu or tensor.is_cuda)
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is just strided memory: not a subclass, a batch under vmap, lazily negated or lazily zero."""
-    ordinary = type(tensor) is torch.Tensor and tensor.layout is torch.strided and torch._C._has_storage(tensor)
-    return ordinary and not dispatch_bits(tensor) & lazy_bits()
+    return type(tensor) is torch.Tensor and is_ordinary(tensor)
 
 
 class SymbolicShapes:
@@ -263,6 +269,11 @@ def shares_version(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def dispatch_bits(tensor: torch.Tensor) -> int:
     return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def tracking_bit() -> int:
+    """The bit that every tensor has, unless it was made in inference mode."""
+    return torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView).raw_repr()
 
 
 @cache

@@ -283,3 +283,27 @@ def test_results_keep_their_structure_and_identity(backend):
         return results, last[0] is x, last[1] is last[2] is box["y"], last[1].note, last[3].indices
 
     compare(scenario, backend=backend)
+
+
+def test_averaging_a_history_that_grows_becomes_a_break(backend):
+    def scenario(jit):
+        w, losses = torch.ones(2, requires_grad=True), []
+
+        def step(x):
+            loss = (w * x).square().sum()
+            loss.backward()
+            losses.append(loss.item())
+            return sum(losses) / len(losses)
+
+        g = jit(step)
+        return [g(torch.randn(2)) for _ in range(12)], w.grad
+
+    assert "len(losses) keeps changing" in compare(scenario, breaks=1, backend=backend).warnings[0]
+
+
+def test_a_break_names_the_numpy_function():
+    def scenario(jit):
+        g = jit(lambda x: x * np.mean([1.0, 2.0]))
+        return [g(torch.ones(2)) for _ in range(3)]
+
+    assert "mean() is native code" in compare(scenario, breaks=1).warnings[0]

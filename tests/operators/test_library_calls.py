@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from capture import harness
 from operators.against_eager import agree, compare, with_backward
 from torch.nn import functional
 
@@ -52,8 +53,19 @@ def test_a_custom_operator_is_a_library_call_between_kernels():
 
 
 def test_a_custom_operator_with_a_derivative():
-    stats = compare(with_backward(lambda x: scaled(x.exp(), 3.0).tanh()), torch.randn(5, 7, requires_grad=True))
-    assert stats.kernels >= 2
+    """Its backward is Python, so the step learns to break there, and what surrounds it is compiled."""
+
+    def forward(x):
+        x = x.exp()
+        x = scaled(x, 3.0)
+        return x.tanh()
+
+    def scenario(jit):
+        g = jit(with_backward(forward))
+        return [(g(x), x.grad) for x in (torch.randn(5, 7, requires_grad=True) for _ in range(6))]
+
+    last = harness.compare(scenario, graphs=None, backend="fuse").last
+    assert last.compiled and last.kernels >= 2
 
 
 def test_a_custom_operator_that_writes_to_its_argument():

@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 
 FAILURES = ("wrong", "error", "crash")
-_CASE_SECONDS = 300
+_BUSY_SECONDS, _WAITING_SECONDS = 300, 3600  # for a case. On a loaded machine the clock says little
 
 
 def parser(description, log):
@@ -76,7 +76,8 @@ def _work(cases, log, deadline):
             if time.monotonic() > deadline:
                 return
             print(json.dumps({"case": name, "outcome": "crash", "detail": "the process died or hung"}), file=lines)
-            signal.alarm(_CASE_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, _BUSY_SECONDS)
+            signal.alarm(_WAITING_SECONDS)
             print(json.dumps({"case": name, **verdict(run)}), file=lines)
 
 

@@ -115,6 +115,7 @@ def test_what_was_assumed_or_left_out_is_reported(tmp_path):
 BAD_FILES = [
     ("t.csv", CSV + "5,good, really,pos\n", "line 6: 4 cells under a header of 3"),
     ("t.csv", CSV + '5,"two\nlines",pos\n6,unlabelled,\n', "line 8: this row has text but no label"),
+    ("t.csv", CSV + "5,computed,#DIV/0!\n", "line 6: this row has text but no label, only '#DIV/0!'"),
     ("t.csv", CSV + '5,"never closed,pos\n6,more,neg\n', "line 6: a quoted cell is not closed"),
     ("t.csv", "Title\nsaid,label\na,b\n", "line 2: no column is called 'text'.*'said', 'label'.*--text-column"),
     ("t.csv", "review,comment,label\na,b,c\n", "line 1: the text could be in any of 'review', 'comment'"),

@@ -202,9 +202,9 @@ def open_sequence(rec: Recording, sequence: Any) -> Any:
     if view is None:
         return sequence
     if view.items is None:
-        rec.expect(
-            "len({0})" if view.direct else "{1}({0})", (view.ref, view.base.__len__), view.length, "len({0})", "=="
-        )
+        # Pinned like any number, so that reading all of a history that grows by the step learns to be a break.
+        length = rec.bind("len({0})" if view.direct else "{1}({0})", (view.ref, view.base.__len__), "len({0})")
+        rec.pin(rec.symbol(view.length, ref=length))
         entry = view.entry if view.base is deque else view.base.__getitem__(sequence, slice(view.length))
         items = [read_item(rec, view, position, item) for position, item in enumerate(entry or ())] + view.appended
         limit = (field(rec, sequence, vars(deque)["maxlen"]),) if view.base is deque else ()

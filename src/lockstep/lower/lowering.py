@@ -90,7 +90,7 @@ def _is_live(output: torch.Tensor, rehearsal: Rehearsal) -> bool:
         if leaves:
             torch.autograd.grad(output, leaves, torch.empty_like(output), retain_graph=True)
     except RuntimeError as error:
-        if "a second time" not in str(error):
+        if not torch_private.says_graph_is_freed(error):
             raise Unsupported(str(error).partition("\n")[0], rehearsal.builder.where) from error
         return False
     finally:

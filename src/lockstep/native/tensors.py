@@ -28,14 +28,20 @@ def int64_array(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
 class TensorChecker:
     """Compares a list of plain, strided tensors with `types`. Returns the index of the first that differs, or -1.
 
-    A tensor whose memory doesn't hold its values, such as a lazy conjugate, always differs.
+    A tensor whose memory doesn't hold its values, such as a lazy conjugate, always differs. So does one made in
+    inference mode, unless its entry in `inference` allows that.
     """
 
-    def __init__(self, types: Sequence[TensorType]) -> None:
-        words = [len(types)]
-        for kind in types:
+    def __init__(self, types: Sequence[TensorType], inference: Sequence[bool]) -> None:
+        words, tracked = [len(types)], torch_private.tracking_bit()
+        for kind, allowed in zip(types, inference, strict=True):
             device = kind.device
-            words += [id(kind.requires_grad), dtype_code(kind.dtype), _device_code(device.type)]
+            words += [
+                0 if allowed else tracked,
+                id(kind.requires_grad),
+                dtype_code(kind.dtype),
+                _device_code(device.type),
+            ]
             words += [-1 if device.index is None else device.index, len(kind.shape), *kind.shape, *kind.strides]
         self._expected = int64_array(words)
         self._check = _routines()["check"]
@@ -126,14 +132,15 @@ def _write_check(module: Module) -> None:
         flag = f.call("PyObject_GetAttr", PTR, tensor, requires_grad)
         f.call("Py_DecRef", VOID, flag)
         keys = tensor.at(I8, _handle_offset()).load(PTR).at(I8, _keys_offset()).load(I64)
-        with f.when((keys & torch_private.lazy_bits()).test("ne", 0)):
+        required = record.load(I64)
+        with f.when((keys & (required | torch_private.lazy_bits())).test("ne", required)):
             f.leave(index)
         dims = get("dim", I64)
         codes = [get(what, I32).cast("sext", I64) for what in ("dtype", "device_type", "device_index")]
-        for position, found in enumerate([flag.cast("ptrtoint", I64), *codes, dims]):
+        for position, found in enumerate([flag.cast("ptrtoint", I64), *codes, dims], 1):
             with f.when(found.test("ne", record.load(I64, position))):
                 f.leave(index)
-        wanted = record.at(I64, 5)
+        wanted = record.at(I64, 6)
         for what in ("sizes", "strides"):
             numbers = get(what, PTR)
             with f.loop(0, dims) as dim, f.when(numbers.load(I64, dim).test("ne", wanted.load(I64, dim))):

@@ -47,9 +47,10 @@ class AtenProgram:
                 if state is not None:
                     torch.set_rng_state(state)
                 raise
-            for value, tensor in zip(self.graph.tensors, tensors, strict=True):
-                if value in self.graph.updates:
-                    _flat(tensor, value).copy_(memory[self.graph.updates[value]])
+            with torch.inference_mode():  # in which an input may have been made
+                for value, tensor in zip(self.graph.tensors, tensors, strict=True):
+                    if value in self.graph.updates:
+                        _flat(tensor, value).copy_(memory[self.graph.updates[value]])
             outputs = [_view(memory[view.value], view) for view in self.graph.outputs]
         return self.interface.finish([*tensors, *outputs])
 

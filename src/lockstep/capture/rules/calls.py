@@ -94,7 +94,9 @@ def _call_method(rec: Recording, method: Any, /, *args: Any, **kwargs: Any) -> A
 def _call_native(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if handler := _find_once(rec, function):
         return handler(rec, function, *args, **kwargs)
-    raise Break(f"{name_of(function)} is native code whose effects can't be recorded")
+    called = args and function.__name__ == "__call__" and getattr(args[0], "__qualname__", None)  # as NumPy's are
+    name = f"{called}()" if isinstance(called, str) else name_of(function)
+    raise Break(f"{name} is native code whose effects can't be recorded")
 
 
 @type_rule(types.BuiltinFunctionType, types.MethodWrapperType)

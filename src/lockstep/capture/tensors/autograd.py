@@ -41,6 +41,8 @@ def _grad(rec: TensorRecording, grad: Any, outputs: Any, *args: Any, **kwargs: A
 
 
 def _leaves(rec: TensorRecording, roots: Any) -> list[torch.Tensor]:
+    if rec.new_data:
+        raise Break("backward may read a tensor whose data has just been set")
     roots = items_of(rec, roots) if type(roots) in (list, tuple) else [roots]
     for root in roots:
         rec.variable(root)

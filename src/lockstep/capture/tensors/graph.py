@@ -15,12 +15,13 @@ from lockstep.capture.script import Script
 from lockstep.capture.segment import BreakInfo, describe_fault
 from lockstep.capture.steps import Ref
 from lockstep.errors import Location, Unsupported
+from lockstep.torch_private import is_ordinary
 from lockstep.trace.eager import EagerProgram
 from lockstep.trace.ir import Backend, Call, Check, NumberVar, Program, TensorType, Trace
 from lockstep.trace.text import format_trace
 
 _MOST_CALLS_AVOIDED = 200  # beyond this, a break for each call is worse than running the segment eagerly
-_is_negated, _is_leaf = torch.Tensor.is_neg, attrgetter("is_leaf")
+_is_leaf = attrgetter("is_leaf")
 
 
 SIZES_VARY: Lesson = None, "some sizes vary"
@@ -31,19 +32,25 @@ def varying_dim(ref: Ref, dim: int) -> Lesson:
 
 
 class InputGuard:
-    """Checks all of a segment's input tensors at once. Each has a type, a value of `is_leaf`, and dims that vary."""
+    """Checks all of a segment's input tensors at once. Each has a type, a value of `is_leaf`, and dims that vary.
 
-    def __init__(self, refs: Sequence[Ref], expected: Sequence[tuple[TensorType, bool, tuple[int, ...]]]) -> None:
-        self.refs, self.expected = refs, expected
+    Eager refuses to save or write a tensor made in inference mode, so one passes only where one was recorded.
+    """
+
+    def __init__(
+        self,
+        refs: Sequence[Ref],
+        expected: Sequence[tuple[TensorType, bool, tuple[int, ...]]],
+        inference: Sequence[bool],
+    ) -> None:
+        self.refs, self.expected, self.inference = refs, expected, inference
         self.varying = [position for position, (_, _, dims) in enumerate(expected) if dims]
         self.fixed = [position for position, (_, _, dims) in enumerate(expected) if not dims]
         self.differentiable = [position for position in self.fixed if expected[position][0].requires_grad]
         self.leaves = [expected[position][1] for position in self.differentiable]
-        # A lazily negated tensor is the imaginary part of a conjugate, so none of its strides is 1.
-        self.spaced = [position for position in self.fixed if 1 not in expected[position][0].strides]
-        self.complex = [position for position in self.fixed if expected[position][0].dtype.is_complex]
-        self.first_difference = _type_checker([expected[position][0] for position in self.fixed])
-        self.types_suffice = not (self.varying or self.spaced or self.leaves)
+        types, allowed = [expected[each][0] for each in self.fixed], [inference[each] for each in self.fixed]
+        self.first_difference = _type_checker(types, allowed)
+        self.types_suffice = not (self.varying or self.leaves)
 
     def __call__(self, tensors: list[torch.Tensor]) -> bool:
         if self.types_suffice:
@@ -52,10 +59,6 @@ class InputGuard:
         if self.varying and any(self._change(position, at(position)) for position in self.varying):
             return False
         if self.first_difference([*map(at, self.fixed)] if self.varying else tensors) >= 0:
-            return False
-        if self.spaced and any(map(_is_negated, map(at, self.spaced))):
-            return False
-        if self.complex and not all(map(is_ordinary, map(at, self.complex))):  # one may be lazily conjugated
             return False
         return not self.leaves or [*map(_is_leaf, map(at, self.differentiable))] == self.leaves
 
@@ -73,6 +76,7 @@ class InputGuard:
             ("stride()", kind.strides, kind.strides if dims else tensor.stride()),
             ("requires_grad", kind.requires_grad, tensor.requires_grad),
             ("is_leaf", leaf, tensor.is_leaf),
+            ("is_inference()", False, tensor.is_inference() and not self.inference[position]),
         )
         return next((fact for fact in facts if fact[1] != fact[2]), None)
 
@@ -96,30 +100,31 @@ def _resized(kind: TensorType, shape: Sequence[int]) -> list[int]:
     return [dim for dim, size in enumerate(shape) if size != kind.shape[dim]]
 
 
-def is_ordinary(tensor: torch.Tensor) -> bool:
-    special = tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj()
-    special = special or torch_private.is_lazily_zero(tensor)
-    return tensor.layout is torch.strided and not special and (tensor.is_cpu or tensor.is_cuda)
-
-
-def _type_checker(types: Sequence[TensorType]) -> Callable[[list[torch.Tensor]], int]:
+def _type_checker(types: Sequence[TensorType], inference: Sequence[bool]) -> Callable[[list[torch.Tensor]], int]:
     from lockstep.native.tensors import TensorChecker
 
     def in_python(tensors: list[torch.Tensor]) -> int:
         same = (
-            is_ordinary(tensor) and TensorType.of(tensor) == kind for tensor, kind in zip(tensors, types, strict=True)
+            is_ordinary(tensor) and TensorType.of(tensor) == kind and (allowed or not tensor.is_inference())
+            for tensor, kind, allowed in zip(tensors, types, inference, strict=True)
         )
         return next((position for position, matches in enumerate(same) if not matches), -1)
 
     try:
-        return TensorChecker(types)
+        return TensorChecker(types, inference)
     except Unsupported:
         return in_python
 
 
 class TraceGraph:
     def __init__(
-        self, trace: Trace, backend: Backend, numbers: dict[NumberVar, Ref], ranges: list[Any], sizes: set[NumberVar]
+        self,
+        trace: Trace,
+        backend: Backend,
+        numbers: dict[NumberVar, Ref],
+        ranges: list[Any],
+        sizes: set[NumberVar],
+        began_in_inference_mode: bool,
     ) -> None:
         self.trace = trace
         self.backend = backend
@@ -130,6 +135,8 @@ class TraceGraph:
         self.branches = [
             (n.where, n.number.example) for n in trace.nodes if isinstance(n, Check) and n.number not in sizes
         ]
+        leaves = any(isinstance(node, Call) and not node.mode.inference for node in trace.nodes)
+        self.leaves_inference_mode = leaves and began_in_inference_mode
         self.kernels = self.library_calls = 0
         self.avoidable: Location | None = None
         self.fallback: BreakInfo | None = None
@@ -154,10 +161,12 @@ class TraceGraph:
 
     def run(self, tensors: list[torch.Tensor], numbers: list[Any]) -> list[Any]:
         program: Any = self.program
-        if not torch_private.profiler_enabled():
+        if not (self.leaves_inference_mode or torch_private.profiler_enabled()):
             return program(tensors, numbers)
-        # Fused code has no boundary between one range's work and the next's, so each range spans all of it.
         with ExitStack() as stack:
+            if self.leaves_inference_mode:  # its results must be fit for autograd
+                stack.enter_context(torch.inference_mode(False))
+            # Fused code has no boundary between one range's work and the next's, so each range spans all of it.
             for name, args in (*self.ranges, ("lockstep::program", None)):
                 stack.enter_context(torch.profiler.record_function(name, args))
             return program(tensors, numbers)

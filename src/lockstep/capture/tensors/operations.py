@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.capture.contents import IDENTITY_HASHES, base_of, items_of
+from lockstep.capture.contents import IDENTITY_HASHES, base_of, items_of, set_field
 from lockstep.capture.interpreter.frames import without_own_frames
 from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.interpreter.primitives import MISSING
@@ -19,11 +19,11 @@ from lockstep.capture.registry import FINDERS, Break, Rule, rule
 from lockstep.capture.rules.attributes import FIELD_RULES
 from lockstep.capture.rules.operators import ARRAYS, PURE_TYPES
 from lockstep.capture.segment import describe_fault
-from lockstep.capture.tensors.graph import is_ordinary
 from lockstep.capture.tensors.numbers import NUMBERS
 from lockstep.capture.tensors.recording import TENSORS, TensorRecording
 from lockstep.capture.tensors.sizes import count_elements, shape_of
 from lockstep.capture.values import BY_IDENTITY, BY_VALUE, SCALARS, is_constant
+from lockstep.torch_private import is_ordinary
 from lockstep.trace import tensor_state
 from lockstep.trace.numbers import takes_runtime_numbers
 
@@ -111,7 +111,10 @@ def record(rec: TensorRecording, target: Any, /, *args: Any, **kwargs: Any) -> A
     if rec.lessons and (reason := rec.lessons.get((rec.where(), REFUSED))):
         raise Break(reason)
     runtime_numbers = takes_runtime_numbers(target)
-    traced_args = tuple([template(rec, arg, runtime_numbers) for arg in args])
+    if target is tensor_state.set_grad:
+        traced_args = rec.variable(args[0], for_values=False), template(rec, args[1])
+    else:
+        traced_args = tuple([template(rec, arg, runtime_numbers) for arg in args])
     traced_kwargs = {key: template(rec, arg, runtime_numbers) for key, arg in kwargs.items()}
     rec.mode()
     try:
@@ -262,13 +265,18 @@ FINDERS.append(_operation_rule)
 
 
 def _get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> Any:
-    name, var = descriptor.__name__, rec.variable(tensor)
+    name, var = descriptor.__name__, rec.variable(tensor, for_values=False)
     if name in _METADATA_FIELDS or (name == "grad_fn" and tensor.is_leaf):
         return descriptor.__get__(tensor)
     if name == "shape":
         return shape_of(rec, tensor)
     if name == "nbytes":
         return derive(rec, operator.mul, count_elements(rec, None, tensor), tensor.itemsize)
+    if name == "data":
+        data = record(rec, tensor_state.get_attribute, rec.new_data.get(id(tensor), tensor), name)
+        if rec.knows(data):
+            rec.memo[rec.variable(data), "is the data of"] = var
+        return data
     if name in _TENSOR_FIELDS:
         return record(rec, tensor_state.get_attribute, tensor, name)
     if name != "grad" or not tensor.is_leaf:
@@ -290,8 +298,24 @@ def _set_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor, valu
         rec.entry_grad(tensor)
         if tensor.grad is not value:
             record(rec, tensor_state.set_grad, tensor, None if value is MISSING else value)
+    elif name == "data" and type(value) in TENSORS:
+        _set_data(rec, descriptor, tensor, value)
     else:
         raise Break(f"it sets a tensor's {name}")
+
+
+def _set_data(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """`p.data -= x` sets what is there already. Other data is put in place by an effect, after the program."""
+    var, new = rec.variable(tensor, for_values=False), rec.variable(value)
+    if rec.memo.get((new, "is the data of")) is var and value.is_set_to(tensor) and id(tensor) not in rec.new_data:
+        return
+    if id(tensor) not in rec.outside or not tensor.is_leaf or not rec.varying_tensors.isdisjoint((var, new)):
+        raise Break("it sets the data of a tensor that it computed, or whose size varies")
+    if any(getattr(tensor, fact) != getattr(value, fact) for fact in ("shape", "dtype", "device")):
+        raise Break("it sets a tensor's data to another shape, dtype or device")
+    alias = record(rec, tensor_state.get_attribute, value, "data")
+    set_field(rec, tensor, descriptor, alias)
+    rec.new_data[id(tensor)] = alias
 
 
 FIELD_RULES[torch_private.TensorBase] = _get_field, _set_field

@@ -15,10 +15,11 @@ from lockstep.capture.pure import derive
 from lockstep.capture.recording import Lesson, Lessons
 from lockstep.capture.registry import Break, name_of
 from lockstep.capture.steps import EACH, Ref, Step, call_template
-from lockstep.capture.tensors.graph import SIZES_VARY, InputGuard, TraceGraph, is_ordinary, varying_dim
+from lockstep.capture.tensors.graph import SIZES_VARY, InputGuard, TraceGraph, varying_dim
 from lockstep.capture.tensors.job import current_job
 from lockstep.capture.tensors.numbers import NumberRecording
 from lockstep.capture.values import Symbol
+from lockstep.torch_private import is_ordinary
 from lockstep.trace.ir import (
     Backend,
     Call,
@@ -58,6 +59,8 @@ class TensorRecording(NumberRecording):
         self.settings: dict[tuple[Any, ...], Any] = {}  # what replays will have, by getter and arguments
         self.setters: dict[tuple[Any, ...], Any] = {}
         self.current_mode: Mode | None = None
+        self.began_in_inference_mode = torch.is_inference_mode_enabled()
+        self.new_data: dict[int, torch.Tensor] = {}  # for the inputs whose `.data` an effect will set
         self._variables: dict[int, TensorVar] = {}
         self._watchers: dict[int, weakref.ref[torch.Tensor]] = {}
         self._results = self.script.bind(Step("", ()), [])
@@ -108,8 +111,10 @@ class TensorRecording(NumberRecording):
     def knows(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._variables
 
-    def variable(self, tensor: Any) -> TensorVar:
+    def variable(self, tensor: Any, *, for_values: bool = True) -> TensorVar:
         """The variable of a tensor, which becomes an input if this is its first use."""
+        if for_values and id(tensor) in self.new_data:
+            raise Break("it uses a tensor whose data it has just set")
         var = self._variables.get(id(tensor))
         if var is None:
             if type(tensor) not in TENSORS:
@@ -151,7 +156,7 @@ class TensorRecording(NumberRecording):
 
     def entry_grad(self, tensor: torch.Tensor) -> None:
         """Guard an input's `.grad`. Call this before anything reads or changes it."""
-        var = self.variable(tensor)
+        var = self.variable(tensor, for_values=False)
         if id(tensor) in self.outside and var not in self.grads:
             if not tensor.is_leaf:
                 raise Break("it uses the .grad of a tensor that is not a leaf")
@@ -237,7 +242,7 @@ class TensorRecording(NumberRecording):
         tensors = self.bind(f"[{EACH}]", refs)
         if refs:
             expected = [(var.type, leaf, self.varying_inputs.get(var, ())) for _, var, leaf in self.inputs]
-            guard = InputGuard(refs, expected)
+            guard = InputGuard(refs, expected, [tensor.is_inference() for tensor, _, _ in self.inputs])
             self.expect("{0}({1})", (guard, tensors), True, explain=guard.explain)
             self.script.guards[-1].learn = guard.learn if self.dynamic is not False else None
         self._expect_none(self.bare, "__dict__", "has an attribute now")
@@ -248,7 +253,7 @@ class TensorRecording(NumberRecording):
         variables = tuple(var for _, var, _ in self.inputs)
         nodes, outputs = tuple(self.nodes), tuple(self.outputs)
         trace = Trace(variables, tuple(self.numbers), self.grads, nodes, outputs, self.varying_inputs, self.job)
-        graph = TraceGraph(trace, self.backend, self.numbers, self.ranges, self.sizes)
+        graph = TraceGraph(trace, self.backend, self.numbers, self.ranges, self.sizes, self.began_in_inference_mode)
         numbers = self.bind(f"[{EACH}]", tuple(self.numbers.values()))
         self.script.effects.insert(0, Step("{0}({1}, {2})", (graph.run, tensors, numbers), target=self._results.name))
         return graph

@@ -20,7 +20,9 @@ MOST_LABELS = 1000
 _LONGEST_TEXT = 4000  # characters, which is more than any batch's row holds
 _PASSAGE = 1000
 _NUMBER = re.compile(r"[+-]?\d{1,15}([.,]\d{1,2})?|[+-]?\d([.,]\d+)?e[+-]?\d\d?")  # 1.000 may be a thousand
-_MISSING = ("", "nan", "null", "#n/a")
+_MISSING = re.compile(
+    r"|nan|null|-?inf(inity)?|#(n/a|name\?|(div/0|value|ref|num|null|spill|calc)!)"
+)  # or a failed formula
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def _records(file: TextFile, columns: list[Column], needs_columns: bool) -> Iter
 def _class_key(file: TextFile, line: int, label: str, spellings: dict[str, str]) -> str:
     """One key for a class however it is spelled: Spam and spam, or 1 and a spreadsheet's 1.0."""
     key = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-    if key in _MISSING:
+    if _MISSING.fullmatch(key):
         raise UsageError.at(file.path, line, "this row has text but no label" + (f", only {label!r}" if label else ""))
     if _NUMBER.fullmatch(key):
         key = label = f"{float(key.replace(',', '.')):.15g}"

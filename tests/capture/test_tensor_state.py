@@ -1,0 +1,101 @@
+"""What a tensor has beside its values: the memory behind `.data`, and whether inference mode made it."""
+
+import pytest
+import torch
+from capture.harness import compare, small_model, weights
+
+import lockstep
+
+
+def subtract_in_place(p):
+    p.data -= 0.1 * p.grad
+
+
+def replace(p):
+    p.data = p.data - 0.1 * p.grad
+
+
+def replace_and_go_on(p):
+    p.data = p.data - 0.1 * p.grad
+    p.data.clamp_(-0.3, 0.3)
+    p.data *= 0.9
+    p.grad.zero_()
+
+
+@pytest.mark.parametrize("update", [subtract_in_place, replace, replace_and_go_on])
+def test_an_update_through_data_keeps_the_step_whole(update, backend):
+    def scenario(jit):
+        model = small_model()
+
+        def step(x):
+            model(x).square().mean().backward()
+            for p in model.parameters():
+                update(p)
+            model.zero_grad()
+
+        g, earlier = jit(step), []
+        for _ in range(4):
+            earlier.append(model[0].weight.data)  # which only an update in place may change
+            g(torch.randn(3, 4))
+        return weights(model), earlier
+
+    assert not compare(scenario, backend=backend).warnings
+
+
+@pytest.mark.parametrize("use", [lambda w, loss: w * 2, lambda w, loss: torch.autograd.grad(loss, w)])
+def test_what_follows_sees_the_new_data(use, backend):
+    def scenario(jit):
+        w, spare = torch.ones(2, requires_grad=True), torch.zeros(2)
+
+        def f(x):
+            loss = (w * 2).sum()
+            w.data = spare
+            spare.data = x + 1
+            return use(w, loss)
+
+        g = jit(f)
+        return [(g(torch.randn(2)), w.detach().clone(), spare.clone()) for _ in range(4)]
+
+    assert compare(scenario, graphs=None, backend=backend).last.graphs
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(lambda x, w: x.add_(1), "Inplace update"), (lambda x, w: (x * w).sum().backward(), "cannot be saved")],
+)
+def test_an_inference_tensor_is_refused_where_eager_refuses_it(function, message, dynamic):
+    compiled, w = lockstep.compile(function, dynamic=dynamic), torch.ones(3, requires_grad=True)
+    for _ in range(3):
+        w.grad = None
+        compiled(torch.ones(3), w)
+    assert lockstep.stats(compiled).compiled
+    with torch.inference_mode():
+        x = torch.ones(3)
+    w.grad = None
+    with pytest.raises(RuntimeError, match=message):
+        compiled(x, w)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aten", "fuse"])
+def test_an_inference_tensor_is_written_in_inference_mode(backend):
+    def scenario(jit):
+        with torch.inference_mode():
+            total = torch.zeros(3)
+        g = jit(torch.inference_mode()(lambda x: total.add_(x).sum()))
+        return [g(torch.ones(3)) for _ in range(3)], total
+
+    compare(scenario, backend=backend)
+
+
+def test_leaving_inference_mode_gives_results_fit_for_autograd(backend):
+    def scenario(jit):
+        w = torch.ones(3, requires_grad=True)
+        g = jit(torch.inference_mode(False)(lambda x: (x.clone() * w).sin()))
+        for _ in range(3):
+            with torch.inference_mode():
+                result = g(torch.randn(3))
+            result.square().sum().backward()
+        return w.grad
+
+    compare(scenario, backend=backend)
