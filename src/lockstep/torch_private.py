@@ -153,6 +153,12 @@ def unwrap_compiler_marker(function: Any) -> str | None:
     return "fn" if place in (hides, ("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn")) else None
 
 
+def only_informs_dynamo(function: Any) -> bool:
+    """Once torch.compile has run, each new module is noted in a table that only it reads."""
+    place = function.__globals__.get("__name__"), function.__code__.co_qualname
+    return place == ("torch._dynamo.mutation_guard", "GenerationTracker.tag")
+
+
 OPAQUE_MODULES = ("torch._dynamo.eval_frame", "torch._inductor", "torch._functorch", "torch._tensor_str")
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from capture.harness import assert_same, small_model, weights
+from capture.harness import assert_same, compare, small_model, weights
 from torch.utils.checkpoint import checkpoint
 
 import lockstep
@@ -53,8 +53,7 @@ def test_a_model_trains(sizes, handed_over):
         model = small_model()
         forward, optimizer = jit(model), torch.optim.SGD(model.parameters(), 0.1)
         for size in sizes:
-            with torch.autocast("cpu", enabled=False):
-                forward(torch.randn(size, 4)).square().mean().backward()
+            forward(torch.randn(size, 4)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
         return weights(model)
@@ -79,6 +78,11 @@ def test_dynamo_does_not_trace_the_backward_or_a_compiled_function(handed_over):
     both_ways(scenario)
     assert len(handed_over) == 3  # `inner` twice, and the model
     assert all(lockstep.stats(each).compiled for each in handed_over)
+
+
+def test_a_step_that_makes_a_module_is_still_one_graph_once_dynamo_has_run():
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    compare(lambda jit: [*map(jit(lambda x: torch.nn.Softmax(0)(x)), torch.randn(3, 4))])
 
 
 def test_options_go_to_lockstep(handed_over):

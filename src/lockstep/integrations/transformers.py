@@ -21,13 +21,17 @@ class TrainerMixin:
     """
 
     compile_options: Mapping[str, Any] = {}
+    args: Any
+    accelerator: Any
 
     def __init__(self, *args: Any, compile_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         if compile_options is not None:
             self.compile_options = dict(compile_options)
-        for name in ("training_step", "prediction_step"):
-            compile_method(self, name, self.compile_options)
         super().__init__(*args, **kwargs)
+        compile_method(self, "training_step", self.compile_options)
+        # Generation would unroll into a copy of the model for each token, and again for each length of output.
+        if not getattr(self.args, "predict_with_generate", False):
+            compile_method(self, "prediction_step", self.compile_options)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -36,7 +40,7 @@ class TrainerMixin:
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()  # type: ignore[misc]
-        compile_updates(self.accelerator, self.compile_options)  # type: ignore[attr-defined]
+        compile_updates(self.accelerator, self.compile_options)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[name-defined]

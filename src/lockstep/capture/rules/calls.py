@@ -37,6 +37,7 @@ _INTERPRETED_MODULES = frozenset(
     "_collections_abc _weakrefset abc annotationlib collections collections.abc contextlib copy copyreg dataclasses "  # noqa: SIM905
     "enum functools inspect logging numbers operator os reprlib types typing warnings _py_warnings weakref".split()
 )
+_OWN_BUT_INTERPRETED = ("lockstep.tools.", "lockstep.integrations._hooks")
 _C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _CELL_CONTENTS: Any = vars(types.CellType)["cell_contents"]
 _SIMPLE_BASES = (object, list, dict, OrderedDict, defaultdict, set, deque, types.SimpleNamespace, property)
@@ -66,7 +67,7 @@ def call_function(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -
         if code.problem:
             raise Break(f"{name_of(function)} can't be interpreted: {code.problem}")
         library = code.is_standard and code.module not in _INTERPRETED_MODULES
-        own = code.module.startswith("lockstep.") and not code.module.startswith("lockstep.tools.")
+        own = code.module.startswith("lockstep.") and not code.module.startswith(_OWN_BUT_INTERPRETED)
         if library or own or code.module.partition(".")[0] == "numpy":
             raise Break(f"{name_of(function)} has effects that can't be recorded")
 

@@ -86,6 +86,8 @@ def _library_rule(function: Any) -> Rule | None:
         return None
     if torch_private.unwrap_compiler_marker(function):
         return _call_wrapped
+    if torch_private.only_informs_dynamo(function):
+        return lambda rec, *args: None
     return _refuse if str(function.__globals__.get("__name__")).startswith(_OPAQUE) else None
 
 
