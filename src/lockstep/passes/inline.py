@@ -101,7 +101,7 @@ def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr])
             body = _read_through(definition, view, needed)
         except _NotAffine:
             continue
-        repeats = layout.distinct(view) != node.size
+        repeats = layout.distinct(view) != node.size and not isinstance(node.action, Check)
         if repeats and (_is_strided(body) if view.value in cheap else not _is_row_lookup(body)):
             continue  # a broadcast would repeat the work
         growth = uses * (_tree_size(body) - 1)
