@@ -3,7 +3,6 @@
 import random
 
 import pytest
-import timm
 import torch
 import transformers
 from torch.nn import functional as F
@@ -48,7 +47,7 @@ MODELS = {
         text,
     ),
     "resnet": (
-        lambda: timm.create_model("test_resnet", num_classes=10, act_layer="silu"),
+        lambda: pytest.importorskip("timm").create_model("test_resnet", num_classes=10, act_layer="silu"),
         lambda model, batch: F.cross_entropy(model(batch["x"]), batch["y"]),
         images,
     ),

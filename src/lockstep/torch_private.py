@@ -303,6 +303,10 @@ COLLECTIVE_MODULES = tuple(
 )
 
 
+def default_group_field() -> tuple[Any, str]:
+    return torch.distributed.distributed_c10d._world, "_default_pg"
+
+
 def is_dtensor(value: Any) -> bool:
     """Importing the class is slow, and there can be no instance until someone has."""
     return type(value) is getattr(sys.modules.get("torch.distributed.tensor._api"), "DTensor", None)

@@ -62,7 +62,7 @@ def every_kind_in_one_step():
         dist.all_to_all_single(exchanged, x.cos())
         dist.broadcast(shared := exchanged + 1, 1)
         dist.recv(received, 0) if rank else dist.send(shared * x, 1)
-        dist.all_gather_object(objects := [None, None], {"sum": x.sum().item() > 0})
+        dist.all_gather_object(objects := [None, None], {"sum": x.sum().item()})
         dist.barrier()
         total = functional.all_reduce(scattered + 1, "sum", dist.group.WORLD)
         return total * 2 + received[:3] + shared[3:], objects

@@ -56,47 +56,48 @@ def assert_same_on_both_ranks(tensors):
         assert torch.equal(theirs, tensor)
 
 
-def run_all(names, folder):
-    """What went wrong in each scenario, or None. A failure ends its pair, and a new one takes the rest."""
-    outcomes = {}
-    while remaining := [name for name in names if name not in outcomes]:
-        attempt = folder / str(len(outcomes))
-        attempt.mkdir()
-        logs = _run_pair(remaining, attempt)
-        passed = min(log.count("\npassed ") for log in logs)
-        outcomes |= dict.fromkeys(remaining[:passed])
-        if passed < len(remaining):
-            tails = [log.rpartition("\npassed ")[2] for log in logs]
-            outcomes[remaining[passed]] = "\n".join(f"rank {rank}: {tail}" for rank, tail in enumerate(tails))
-    return outcomes
+class Pair:
+    """Two processes that take the names of scenarios on standard input. After a failure they start anew."""
+
+    def __init__(self):
+        self.ranks = []
+
+    def run(self, name, folder):
+        """What the ranks printed if the scenario failed, and otherwise None."""
+        self.ranks = self.ranks or [_start(rank, folder / "store") for rank in "01"]
+        for process in self.ranks:
+            print(name, folder, sep="\t", file=process.stdin, flush=True)
+        if all([process.stdout.readline() == "passed\n" for process in self.ranks]):  # noqa: C419 (wait for both)
+            return None
+        self.close()
+        return "\n".join(f"rank {log.stem}: {log.read_text()}" for log in sorted(folder.glob("*.log")))
+
+    def close(self):
+        while self.ranks:
+            with self.ranks.pop() as process:
+                process.kill()
 
 
-def _run_pair(names, folder):
+def _start(rank, store):
     path = os.pathsep.join(filter(None, (str(TESTS), os.environ.get("PYTHONPATH"))))
-    ranks = []
-    try:
-        for rank in "01":
-            with (folder / rank).open("w") as log:
-                command = [sys.executable, "-c", "from ranks.pair import main; main()", rank, folder / "store", *names]
-                environment = os.environ | LOOPBACK | {"PYTHONPATH": path}
-                ranks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
-        for process in ranks:
-            process.wait()
-    finally:
-        for process in ranks:
-            process.kill()
-    return [(folder / rank).read_text() for rank in "01"]
+    command = [sys.executable, "-c", "from ranks.pair import serve; serve()", rank, store]
+    environment = os.environ | LOOPBACK | {"PYTHONPATH": path}
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def main():
-    rank, store, *names = sys.argv[1:]
+def serve():
+    rank, store = sys.argv[1:]
     patience = datetime.timedelta(minutes=15)  # after which a hang is an error
-    dist.init_process_group("gloo", f"file://{store}", patience, world_size=2, rank=int(rank))
+    dist.init_process_group("gloo", Path(store).as_uri(), patience, world_size=2, rank=int(rank))
     warnings.filterwarnings("error", "Grad strides do not match")
-    for name in names:
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    for line in sys.stdin:
+        name, folder = line.rstrip("\n").split("\t")
+        with Path(folder, f"{rank}.log").open("w") as log:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(log.fileno(), stream.fileno())
         importlib.import_module(name.partition(":")[0])
         function, arguments = SCENARIOS[name]
         function(*arguments)
         dist.barrier()
-        print(f"\npassed {name}", flush=True)
-    dist.destroy_process_group()
+        print("passed", file=replies, flush=True)

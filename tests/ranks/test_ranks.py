@@ -1,16 +1,19 @@
 """Training on two processes. The scenarios are in the modules beside this one."""
 
+from contextlib import closing
+
 import pytest
-from ranks import collectives, ddp, fsdp, pair  # noqa: F401 (importing them registers their scenarios)
+from ranks import collectives, ddp, fsdp, trainers  # noqa: F401 (importing them registers their scenarios)
+from ranks.pair import SCENARIOS, Pair
 
 
 @pytest.fixture(scope="module")
-def outcomes(request, tmp_path_factory):
-    chosen = [item.callspec.params["name"] for item in request.session.items if "outcomes" in item.fixturenames]
-    return pair.run_all(chosen, tmp_path_factory.mktemp("ranks"))
+def pair():
+    with closing(Pair()) as processes:
+        yield processes
 
 
-@pytest.mark.parametrize("name", pair.SCENARIOS, ids=lambda name: name.removeprefix("ranks."))
-def test_two_ranks(outcomes, name):
-    if outcomes[name] is not None:
-        pytest.fail(outcomes[name], pytrace=False)
+@pytest.mark.parametrize("name", SCENARIOS, ids=lambda name: name.removeprefix("ranks."))
+def test_two_ranks(pair, name, tmp_path):
+    if (failure := pair.run(name, tmp_path)) is not None:
+        pytest.fail(failure, pytrace=False)

@@ -20,10 +20,9 @@ _MOST_ROUNDS = 17  # of a loop around `backward` in one trace; fewer are taken f
 
 @rule(torch.autograd.backward)
 def _backward(rec: TensorRecording, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    leaves = _leaves(rec, tensors)
-    if rec.job is not None and reduced_by_ddp(leaves):
-        raise Break("backward reaches parameters whose gradients DistributedDataParallel reduces")
-    for leaf in leaves:
+    if rec.job is not None and reduced_by_ddp(_all_leaves(tensors)):
+        raise Break("DistributedDataParallel reduces gradients during this backward, which runs as compiled pieces")
+    for leaf in _leaves(rec, tensors):
         rec.entry_grad(leaf)
     record(rec, backward, tensors, *args, **kwargs)
     key = rec.where(), "rounds"
@@ -63,6 +62,13 @@ def _leaves(rec: TensorRecording, roots: Any) -> list[torch.Tensor]:
     rec.unhooked.update((id(leaf), rec.outside[id(leaf)]) for leaf in leaves if id(leaf) in rec.outside)
     rec.thawed = None
     return leaves
+
+
+def _all_leaves(roots: Any) -> list[Any]:
+    """The roots and all that lies behind them, in this segment or not. It guards nothing."""
+    roots = list(roots) if type(roots) in (list, tuple) else [roots]
+    nodes = _nodes([root.grad_fn for root in roots if isinstance(root, torch.Tensor)])
+    return [*roots, *map(torch_private.leaf_of, nodes)]
 
 
 def _nodes(roots: list[Any]) -> Iterator[Any]:

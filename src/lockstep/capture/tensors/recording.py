@@ -16,7 +16,7 @@ from lockstep.capture.recording import Lesson, Lessons
 from lockstep.capture.registry import Break, name_of
 from lockstep.capture.steps import EACH, Ref, Step, call_template
 from lockstep.capture.tensors.graph import SIZES_VARY, InputGuard, TraceGraph, varying_dim
-from lockstep.capture.tensors.job import current_job
+from lockstep.capture.tensors.job import guarded_job
 from lockstep.capture.tensors.numbers import NumberRecording
 from lockstep.capture.values import Symbol
 from lockstep.torch_private import is_ordinary
@@ -66,8 +66,7 @@ class TensorRecording(NumberRecording):
         self._results = self.script.bind(Step("", ()), [])
         for what, (probe, *args) in torch_private.THREAD_HOOKS.items():
             self.expect(call_template(len(args)), (probe, *args), probe(*args), f"the use of {what}", "==")
-        self.job = current_job()
-        self.expect(call_template(0), (current_job,), self.job, "the distributed job", "==")
+        self.job = guarded_job(self)
 
     def obstacle(self) -> str | None:
         active = (what for what, (probe, *args) in torch_private.THREAD_HOOKS.items() if probe(*args))

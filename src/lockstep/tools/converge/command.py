@@ -17,11 +17,12 @@ from lockstep.tools.converge import report
 from lockstep.tools.converge.batches import Batch, Batches, make_batches
 from lockstep.tools.converge.models import Model, load_model
 from lockstep.tools.converge.outcome import Outcome
+from lockstep.tools.converge.ranks import OutOfStep, Ranks, joined, stop_if_distributed
 from lockstep.tools.converge.run import PERTURBED, Run, start_run
 from lockstep.tools.converge.settings import ROW_LENGTH, Settings
 from lockstep.tools.data import builtin
 from lockstep.tools.data.examples import Examples, read_examples
-from lockstep.tools.devices import find_device, map_tensors
+from lockstep.tools.devices import map_tensors
 from lockstep.tools.usage import describe
 
 _EVALUATION_BATCHES = 12
@@ -30,18 +31,23 @@ _SAMPLE_BATCHES = 4
 
 def converge(settings: Settings, out: Path | None) -> str:
     """Run the command and return its verdict."""
-    device = find_device(settings.device)
+    with joined(settings.device) as ranks:
+        return _converge(settings, out, ranks)
+
+
+def _converge(settings: Settings, out: Path | None, ranks: Ranks) -> str:
+    device = ranks.device
     names = [runners.EAGER, PERTURBED, *map(runners.runner_of_backend, settings.backends)]
     examples = _examples(settings)
     torch.manual_seed(settings.seed)
     model = load_model(settings.model, examples)
     length = min(ROW_LENGTH[settings.task], getattr(model.module.config, "max_position_embeddings", None) or 1 << 30)
-    batches = make_batches(examples, model, settings.rows, length, settings.seed)
-    folder = results.output_folder(out, "converge")
+    batches = ranks.share(make_batches(examples, model, settings.rows, length, settings.seed))
+    folder = results.output_folder(out, "converge") if ranks.leads else None
 
     result = results.header("converge", settings.seed, device)
-    result["settings"] = _described(settings, model, examples, length)
-    result["notes"] = examples.notes + model.notes
+    result["settings"] = _described(settings, model, examples, length) | {"ranks": ranks.count}
+    result["notes"] = examples.notes + model.notes + ranks.notes
     for line in (report.title(result["settings"]), *result["notes"]):
         page.console(stderr=True).print(line)
 
@@ -49,18 +55,23 @@ def converge(settings: Settings, out: Path | None) -> str:
     del model
     outcome = Outcome(runs[0].record, runs[1].record, [run.record for run in runs[2:]])
     try:
+        ranks.replicate(runs, batches, settings.seed)
         _train(runs, batches, settings.steps, outcome)
+        ranks.agree(outcome)
     except KeyboardInterrupt:
         outcome.interrupted = True
+    except OutOfStep:
+        pass  # the run's record has the error
     except Exception as error:
         traceback.print_exc()
         outcome.eager.error = f"after {outcome.steps} steps: {describe(error)}"
     for run in runs:
         run.record.keep(outcome.steps)
 
-    result |= outcome.as_json()
-    results.write_result(folder, result)
-    report.publish(folder, outcome, result)
+    if folder is not None:
+        result |= outcome.as_json()
+        results.write_result(folder, result)
+        report.publish(folder, outcome, result)
     return outcome.verdict
 
 
@@ -103,6 +114,7 @@ def _contained(run: Run, when: str) -> Iterator[None]:
             raise
         traceback.print_exc()
         run.record.error = f"{when}: {describe(error)}"
+        stop_if_distributed()
 
 
 def _examples(settings: Settings) -> Examples:
