@@ -86,6 +86,21 @@ def test_a_compiled_model_has_a_backward_for_any_size(backend):
     assert lockstep.stats(model).compiled and lockstep.stats(model).compilations <= 6
 
 
+def test_scores_and_labels_that_only_meet_flattened_share_their_sizes():
+    inner, outer = torch.nn.Linear(8, 8), torch.nn.Linear(8, 300)
+
+    def gradient(x, labels):
+        loss = F.cross_entropy(outer(inner(x).tanh()).view(-1, 300), labels.view(-1))
+        return torch.autograd.grad(loss, inner.weight)
+
+    compiled = lockstep.compile(gradient, dynamic=True)
+    for shape in ((3, 9), (3, 9), (4, 11), (5, 7), (2, 13)):
+        x, labels = torch.randn(*shape, 8), torch.randint(300, shape).masked_fill(torch.rand(shape) < 0.5, -100)
+        torch.testing.assert_close(compiled(x, labels), gradient(x, labels))
+    assert (lockstep.stats(compiled).compiled, lockstep.stats(compiled).compilations) == (True, 1)
+    assert "live=" in lockstep.explain(compiled)
+
+
 def test_sizes_that_never_vary_stay_constants():
     compiled = lockstep.compile(lambda x: x.softmax(-1))
     for rows in (5, 6, 7, 8):

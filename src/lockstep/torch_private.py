@@ -252,9 +252,21 @@ class SymbolicShapes:
     def equalities(self) -> int:
         return len(self._environment.replacements)
 
-    def guards(self) -> list[str]:
+    def _assumed(self) -> list[Any]:
         asserted = [each.expr for group in self._environment.deferred_runtime_asserts.values() for each in group]
-        return [self.source(each) for each in (*(guard.expr for guard in self._environment.guards), *asserted)]
+        return [*(guard.expr for guard in self._environment.guards), *asserted]
+
+    def guards(self) -> list[str]:
+        return list(map(self.source, self._assumed()))
+
+    def equate_factors(self) -> None:
+        """Flattened scores and labels only have to agree in their product. Assume that each size agrees, if it does."""
+        for assumed in self._assumed():
+            if assumed.is_Equality:
+                left, right = (sorted(side.free_symbols, key=list(self._hints).index) for side in assumed.args)
+                if [self._hints[each] for each in left] == [self._hints[each] for each in right]:
+                    for first, second in zip(left, right, strict=True):
+                        bool(self.number(first) == self.number(second))  # asking is what guards it
 
     @contextlib.contextmanager
     def faking(self) -> Iterator[None]:

@@ -45,6 +45,7 @@ def lower_symbolically(trace: Trace) -> Lowered:
     while known != stand_ins.shapes.equalities():
         known = stand_ins.shapes.equalities()
         lowered = _lower(trace, stand_ins)
+        stand_ins.shapes.equate_factors()
     return replace(lowered, signature=stand_ins.signature())
 
 
