@@ -23,7 +23,13 @@ def _fuse(trace: Trace) -> Program:
     return pipeline.compile_through_cache(trace)
 
 
-_BY_NAME: dict[str, Backend] = {"eager": _eager, "aten": _aten, "fuse": _fuse}
+def _triton(trace: Trace) -> Program:
+    from lockstep.program import pipeline
+
+    return pipeline.compile_trace(trace, pipeline.compile_for_gpu)
+
+
+_BY_NAME: dict[str, Backend] = {"eager": _eager, "aten": _aten, "fuse": _fuse, "triton": _triton}
 
 
 def resolve(backend: object) -> Backend:
@@ -45,6 +51,8 @@ def is_own(backend: object) -> bool:
 
 def release_memory() -> None:
     """Free what the backends keep between programs."""
+    from lockstep.program.gpu.workspace import free_workspaces
     from lockstep.program.memory import free_arenas
 
     free_arenas()
+    free_workspaces()

@@ -55,7 +55,7 @@ def _converge_options(parser: argparse.ArgumentParser) -> None:
     add("--optimizer", type=str.lower, choices=("adamw", "adam", "sgd"), default="adamw", help="(default: adamw)")
     add("--lr", metavar="RATE", type=_above_zero(float), help="peak learning rate (default: by model and optimizer)")
     add("--seed", metavar="N", type=_seed, default=0, help="for weights, batches and dropout (default: 0)")
-    _shared_options(parser, "a Lockstep backend, or torch.compile. Can repeat (default: fuse)")
+    _shared_options(parser, "a Lockstep backend, torch.compile or reduce-overhead. Can repeat (default: fuse)")
 
 
 def _converge(options: argparse.Namespace) -> str:
@@ -99,18 +99,22 @@ def _bench_options(parser: argparse.ArgumentParser) -> None:
     add("--rounds", metavar="N", type=_above_zero(int), default=7, help="turns that each runner takes (default: 7)")
     add("--rival-cache", metavar="DIR", type=Path, help="keep torch.compile's caches here, to compile each model once")
     add("--timeout", metavar="S", type=_above_zero(float), default=1800, help="seconds for a process (default: 1800)")
-    _shared_options(parser, "tuned, torch.compile or a Lockstep backend. Can repeat (default: the first two and fuse)")
+    _shared_options(
+        parser,
+        "tuned, torch.compile, reduce-overhead or a Lockstep backend. Can repeat "
+        "(default: the first two, on CUDA the third, and fuse)",
+    )
 
 
 def _bench(options: argparse.Namespace) -> str:
     require("plots")
-    from lockstep.tools.bench.command import DEFAULT_BACKENDS, Settings, bench
+    from lockstep.tools.bench.command import Settings, bench, default_backends
     from lockstep.tools.bench.job import Mode
 
     settings = Settings(
         targets=options.targets,
         only=[name.strip() for names in options.only or [] for name in names.split(",")],
-        backends=tuple(dict.fromkeys(options.backend or DEFAULT_BACKENDS)),
+        backends=tuple(dict.fromkeys(options.backend or default_backends(options.device))),
         mode=Mode(options.inference, options.amp, options.device),
         rounds=options.rounds,
         timeout=options.timeout,

@@ -301,6 +301,14 @@ def lazy_bits() -> int:
     return sum(torch._C.DispatchKeySet(key).raw_repr() for key in (keys.Negative, keys.Conjugate, keys.ZeroTensor))
 
 
+OPTIMIZER_CAPTURE_CHECK = torch.optim.Optimizer._accelerator_graph_capture_health_check
+
+
+def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    """Tell CUDA's allocator that a capture into `pool` is over. Raises if it knows of none."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
 # Distributed
 
 _DDP = torch.nn.parallel.DistributedDataParallel

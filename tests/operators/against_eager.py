@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree
 
 import lockstep
+from lockstep.graph import randomness
 from lockstep.program.native import NativeProgram
 
 # Relative and absolute: `torch.testing.assert_close`'s defaults.
@@ -73,7 +74,7 @@ def observe(function, args):
     seen = {f"result {number}": result for number, result in enumerate(results)}
     for number, tensor in enumerate(tensors_in(args)):
         seen |= {f"argument {number}": tensor, f"gradient {number}": tensor.grad}
-    return seen | {"random state": torch.get_rng_state()}
+    return seen | {"random state": torch.cat([state for _, state in randomness.save()])}
 
 
 def sharing(seen):
@@ -234,7 +235,9 @@ def with_backward(function):
         results = function(*args)
         results = list(results) if isinstance(results, tuple | list) else [results]
         roots = [result for result in results if result.requires_grad]
-        gradients = [(torch.arange(root.numel()) % 7 - 2.5).to(root.dtype).view(root.shape) for root in roots]
+        gradients = [
+            (torch.arange(root.numel(), device=root.device) % 7 - 2.5).to(root.dtype).view(root.shape) for root in roots
+        ]
         if roots:
             torch.autograd.backward(roots, gradients)
         return [result.detach() for result in results]

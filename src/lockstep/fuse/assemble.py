@@ -108,9 +108,8 @@ class _Body:
                 return
             case Scatter(combine, target):
                 assert result is not None
-                direct = type(node.body[1]) is Const and node.body[1].number == 0
-                self.serial = not direct or not layout.is_disjoint(target, node.size)
-                args = (value,) if direct else (value, self._expression(node.body[1]))
+                self.serial = node.can_collide()
+                args = (value, self._expression(node.body[1])) if node.is_shifted() else (value,)
                 buffer = self._buffer(result, target.offset)
                 self._number(Instruction("scatter", dtype, args, buffer, self._strides(target, 1), combine or ""))
                 return

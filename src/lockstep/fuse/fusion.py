@@ -14,10 +14,11 @@ from lockstep.graph.ir import Graph, Node, Value
 from lockstep.graph.loops import FUSED_DTYPES, STORE, Loop
 
 
-def fuse(graph: Graph) -> Graph:
+def fuse(graph: Graph, hoists: bool = True) -> Graph:
     """In the result, each value in `updates` can live in its input's own memory."""
     ordered = commit.delay_writes(graph)
-    nodes = hoist(graph, _launches(ordered, commit.commit_point(ordered), graph.escaping))
+    nodes = _launches(ordered, commit.commit_point(ordered), graph.escaping)
+    nodes = hoist(graph, nodes) if hoists else nodes
     writable = commit.writable_in_place(graph, nodes)
     updates = {target: final for target, final in graph.updates.items() if target in writable}
     where = graph.nodes[-1].where if graph.nodes else Location("<step>", 0)

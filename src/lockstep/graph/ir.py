@@ -152,6 +152,11 @@ class Graph:
     def given(self) -> set[Value]:
         return {*self.tensors, *self.numbers, *self.constants}
 
+    @property
+    def devices(self) -> set[torch.device]:
+        made = (value for node in self.nodes for value in node.defines)
+        return {value.device for value in (*self.given, *self.escaping, *made)}
+
 
 def operands(nested: Any) -> Iterator[View | Scalar]:
     """The views and scalars in an operator's arguments."""

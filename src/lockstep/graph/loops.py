@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import torch
 
 from lockstep.errors import Location
+from lockstep.graph import layout
 from lockstep.graph.ir import Failure, Live, Value, View
 from lockstep.graph.sizes import hint, quotient
 
@@ -161,6 +162,16 @@ class Loop:
     @property
     def defines(self) -> list[Value]:
         return [] if self.result is None else [self.result]
+
+    def is_shifted(self) -> bool:
+        """Whether a scatter computes where it writes."""
+        return type(self.body[1]) is not Const or self.body[1].number != 0
+
+    def can_collide(self) -> bool:
+        """Whether it is a scatter that may write one element twice."""
+        if not isinstance(self.action, Scatter):
+            return False
+        return self.is_shifted() or not layout.is_disjoint(self.action.target, self.size)
 
     def cuts(self) -> set[int]:
         """The strides, in counts, of the axes that a nest of loops needs to run this one."""

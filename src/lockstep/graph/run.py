@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from lockstep.errors import Rerun
-from lockstep.graph import schema
-from lockstep.graph.ir import Op, Scalar, View
+from lockstep.graph import randomness, schema
+from lockstep.graph.ir import Op, Scalar, Value, View
 from lockstep.trace.ir import Mode
 from lockstep.trace.replay import in_mode
 
@@ -46,6 +46,8 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
         if schema.reads_grad_mode(node.op) and node.results[-1] is not None:
             with torch.enable_grad():
                 returned = node.op(*args, **kwargs)
+        elif schema.name_of(node.op) in randomness.PASS_SEEDS:
+            returned = randomness.call_with_seeds(node.op, args, kwargs)
         else:
             returned = node.op(*args, **kwargs)
     except Exception as error:
@@ -55,6 +57,16 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
         if (tensor.shape, tensor.dtype) != (view.shape, view.dtype):
             raise Rerun(f"{node.op} at {node.where} returned another shape or dtype than when it was compiled")
     return [(view, tensor.clone()) for view, tensor in results] if foreign else results
+
+
+def call_into(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> None:
+    """Call the `out=` form of an operator that has one result, and only tensors as positional arguments."""
+    (result,) = node.results
+    assert result is not None
+    try:
+        node.op.overloadpacket.out(*map(tensor_of, node.args), **node.kwargs, out=tensor_of(result))
+    except Exception as error:
+        raise Rerun(f"{node.op} raised at {node.where}: {error}") from error
 
 
 def is_foreign(node: Op) -> bool:
@@ -69,6 +81,11 @@ def _own_copy(tensor_of: Callable[[View], torch.Tensor], view: View) -> torch.Te
 def real_data(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's memory with a version counter of its own. The graph holds a complex number as a pair of reals."""
     return torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
+
+
+def flat(tensor: torch.Tensor, value: Value) -> torch.Tensor:
+    """All of the memory that `value` stands for, from the tensor's first element on."""
+    return real_data(tensor).as_strided((value.size,), (1,))
 
 
 def laid_out(tensor: torch.Tensor, view: View) -> torch.Tensor:

@@ -15,7 +15,7 @@ import torch
 from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema
-from lockstep.graph.ir import NUMBER_DTYPES, Scalar, Value, View, operands
+from lockstep.graph.ir import CPU, NUMBER_DTYPES, Scalar, Value, View, operands
 from lockstep.torch_private import Operator
 
 _WORTH_SKIPPING = 1 << 19  # elements from which running the kernel costs more than a meta kernel does
@@ -95,7 +95,8 @@ def _find(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Out
         trusted = name in _TRUSTED or torch.Tag.pointwise in op.tags
         predictable = name in _ALWAYS_CONTIGUOUS or all(layout.walk(view).strides in ((), (1,)) for view in views)
         attempts = [True, False] if large and trusted and predictable else [False, True]
-    device = torch.device(kwargs.get("device") or next((view.value.device for view in views), "cpu"))
+    named = kwargs.get("device") or next((view.value.device for view in views if view.value.device != CPU), CPU)
+    device = torch.empty(0, device=named).device  # with its index
     for on_meta in attempts[:-1]:
         with suppress(RuntimeError, IndexError, ValueError):  # zeros aren't valid input to every operator
             return _run(op, args, kwargs, on_meta, device)

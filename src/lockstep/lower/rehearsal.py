@@ -36,7 +36,8 @@ def fresh_modes(autocast: tuple[tuple[str, torch.dtype], ...] = ()) -> Iterator[
     """Whatever the caller's modes, with no real weight in autocast's cache before and no stand-in after."""
     torch.clear_autocast_cache()
     try:
-        with in_mode(Mode(grad=True, autocast=autocast)):
+        # Backward on a GPU would otherwise be recorded from the device's own thread.
+        with in_mode(Mode(grad=True, autocast=autocast)), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         torch.clear_autocast_cache()

@@ -8,7 +8,7 @@ from typing import Any
 
 from lockstep.graph import layout, schema
 from lockstep.graph.ir import Graph, Live, Node, Op, Require, Scalar, Value, View
-from lockstep.graph.loops import POSITION, Attention, Check, Loop, Matmul, Partition, with_views
+from lockstep.graph.loops import POSITION, Attention, Check, Loop, Matmul, with_views
 from lockstep.graph.sizes import Undecided
 from lockstep.passes.emitter import BASIC, Abilities, Emitter
 from lockstep.passes.rules import rule_for
@@ -24,10 +24,9 @@ def decompose(graph: Graph, keep: Collection[str] = (), abilities: Abilities = B
             view = state.rename(node.condition)
             state.nodes.append(Loop(Check(node.failure), view.numel, (layout.walk(view),), None, node.where))
             continue
-        if isinstance(node, Partition | Attention):
+        if not isinstance(node, Op):
             state.nodes.append(with_views(node, state.rename) if isinstance(node, Attention) else node)
             continue
-        assert isinstance(node, Op)
         node = replace(node, args=state.rename(node.args), kwargs={k: state.rename(v) for k, v in node.kwargs.items()})
         if schema.name_of(node.op) in keep or not state.expand(node):
             state.nodes.append(node)
@@ -58,6 +57,8 @@ class _Decomposition:
         try:
             terms = rule(out, *_terms(node.args), **{k: _terms(v) for k, v in node.kwargs.items() if k not in outs})
         except (Decline, Undecided):
+            return False
+        if not all(map(self.abilities.accepts, out.nodes)):
             return False
         for term, view in zip(terms if isinstance(terms, tuple) else (terms,), out.results, strict=True):
             if term is not None and view is not None and view.numel and not self._is_copy(term, view):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import isqrt, prod
 from typing import NamedTuple
 
@@ -15,17 +15,19 @@ from lockstep.graph.sizes import Size, hint
 from lockstep.passes.terms import Decline, Term, constant, where
 
 # A reduction is cut into parts so that threads can share it. The cuts depend on sizes alone, never on the machine.
-_ENOUGH_PARTS = 64
 _LONG_ROW = 1 << 15
 _PART_OF_ROW = 1 << 11
-_BAND_ROWS = (32, 512)  # the upper limit also bounds the rounding error of a running sum
+_MOST_BAND_ROWS = 512  # this also bounds the rounding error of a running sum
 
 
 class Abilities(NamedTuple):
-    """What a code generator offers beyond loops and plain matrix products."""
+    """What a code generator offers, and how finely it wants reductions cut."""
 
     products: bool = False  # with any strides and several dimensions to an axis, and attention
     widened: tuple[torch.dtype, ...] = ()  # the 16-bit floats that are best multiplied as float32
+    accepts: Callable[[Node], bool] = lambda node: True  # a rule that gives any other node leaves a library call
+    enough_parts: int = 64  # of a reduction, to keep the machine busy
+    fewest_band_rows: int = 32
 
 
 BASIC = Abilities()
@@ -124,13 +126,18 @@ class Emitter:
         count = prod(run)
         action: ReduceRows | ReduceColumns
         if width == 1:
-            row = _part_of_row(run) if hint(count) >= _LONG_ROW and hint(outer) < _ENOUGH_PARTS else count
+            row = _part_of_row(run) if hint(count) >= _LONG_ROW and hint(outer) < self.abilities.enough_parts else count
             parts, action = count // row, ReduceRows(combine, row)
         else:
             rows = hint(count)
-            wanted = max(min(rows // _BAND_ROWS[0], _ENOUGH_PARTS // hint(outer)), rows // _BAND_ROWS[1])
+            wanted = max(
+                min(rows // self.abilities.fewest_band_rows, self.abilities.enough_parts // hint(outer)),
+                rows // _MOST_BAND_ROWS,
+            )
             if type(count) is Size and type(outer) is not Size:
-                wanted = max(wanted, _ENOUGH_PARTS // 4 // outer)  # there may be many more rows in another call
+                wanted = max(
+                    wanted, self.abilities.enough_parts // 4 // outer
+                )  # there may be many more rows in another call
             parts = wanted if wanted > 2 else 1
             if type(count) is Size and combine == "add" and body.dtype is torch.float32:
                 body = Apply("cast", torch.float64, (body,))  # since nothing bounds a band's length

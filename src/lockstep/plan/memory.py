@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
 from lockstep.fuse.ir import Launch
-from lockstep.graph.ir import Graph, Op, Value
+from lockstep.graph.ir import Graph, Node, Op, Value
 from lockstep.graph.loops import Matmul, Partition
 from lockstep.plan.allocator import Allocator, padded
 
@@ -36,7 +37,8 @@ class Plan:
     last_uses: list[int]  # for each returned tensor, the position of the last node that needs it
 
 
-def plan_memory(graph: Graph) -> Plan:
+def plan_memory(graph: Graph, told_where: Container[Node] = ()) -> Plan:
+    """The library calls in `told_where` write their results to planned memory."""
     places = {
         value: Place(Region.TENSOR, n) for n, value in enumerate((*graph.tensors, *(v.value for v in graph.outputs)))
     }
@@ -56,7 +58,9 @@ def plan_memory(graph: Graph) -> Plan:
     for position, node in enumerate(graph.nodes):
         used = [value for value in dict.fromkeys((*node.reads, *node.defines)) if value not in fixed]
         dying = {value: None for value in used if last_use[value] == position}
-        returned = {view.value for view in node.results if view} if isinstance(node, Op) else ()
+        returned = (
+            {view.value for view in node.results if view} if isinstance(node, Op) and node not in told_where else ()
+        )
         for value in used:
             if value in places:
                 continue

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lockstep.errors import Rerun
-from lockstep.graph import run, schema
+from lockstep.graph import randomness, run, schema
 from lockstep.graph.ir import Op, Require, Value, View
 from lockstep.graph.text import graph_text
 from lockstep.lower.lowering import Lowered
@@ -38,19 +38,18 @@ class AtenProgram:
         if not self._binder.bind(list(tensors), self._binder.new_table()):
             raise Rerun(OVERLAP)
         memory: dict[Value, torch.Tensor] = {}
-        state = torch.get_rng_state() if self._draws else None
+        state = randomness.save() if self._draws else None
         with run.below_autograd():
             try:
                 for _ in self.steps(tensors, numbers, memory):
                     pass
             except BaseException:
-                if state is not None:
-                    torch.set_rng_state(state)
+                randomness.restore(state)
                 raise
             with torch.inference_mode():  # in which an input may have been made
                 for value, tensor in zip(self.graph.tensors, tensors, strict=True):
                     if value in self.graph.updates:
-                        _flat(tensor, value).copy_(memory[self.graph.updates[value]])
+                        run.flat(tensor, value).copy_(memory[self.graph.updates[value]])
             outputs = [_view(memory[view.value], view) for view in self.graph.outputs]
         return self.interface.finish([*tensors, *outputs])
 
@@ -60,7 +59,7 @@ class AtenProgram:
         """Put the graph's inputs and constants in `memory`, as flat tensors."""
         graph = self.graph
         memory.update(graph.constants)
-        memory.update((value, _flat(tensor, value)) for value, tensor in zip(graph.tensors, tensors, strict=True))
+        memory.update((value, run.flat(tensor, value)) for value, tensor in zip(graph.tensors, tensors, strict=True))
         for value, number in zip(graph.numbers, numbers, strict=True):
             try:
                 memory[value] = torch.tensor([number], dtype=value.dtype, device=value.device)
@@ -82,16 +81,12 @@ class AtenProgram:
         for node in graph.nodes:
             if isinstance(node, Op):
                 for view, tensor in run.call(node, tensor_of):
-                    memory[view.value] = _flat(run.laid_out(tensor, view), view.value)
+                    memory[view.value] = run.flat(run.laid_out(tensor, view), view.value)
                 yield node
             elif isinstance(node, Require) and not tensor_of(node.condition).all():
                 raise Rerun(*node.failure)
             for value in self._dying.get(node, ()):
                 memory.pop(value, None)
-
-
-def _flat(tensor: torch.Tensor, value: Value) -> torch.Tensor:
-    return run.real_data(tensor).as_strided((value.size,), (1,))
 
 
 def _view(flat: torch.Tensor, view: View) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torch
 
 from lockstep import torch_private
 from lockstep.errors import EagerWarning, Rerun, Unsupported
-from lockstep.graph import layout, schema
+from lockstep.graph import layout, randomness, schema
 from lockstep.graph.ir import Graph, Op, Value
 from lockstep.graph.signature import Binding
 from lockstep.graph.sizes import Undecided
@@ -92,7 +92,7 @@ class DifferentiableProgram:
             warnings.warn_explicit(message, EagerWarning, where.file, where.line)
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
-        random_state = torch.get_rng_state() if self._draws else None
+        random_state = randomness.save() if self._draws else None
         binding = self._bindings(tensors) if self._bindings else None
         outputs = at(self.forward, binding)(tensors, numbers)
         before = {position: outputs[copy] for position, copy in self._overwritten}

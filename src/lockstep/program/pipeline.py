@@ -46,13 +46,15 @@ def compile_through_cache(trace: Trace) -> Program:
         return _assemble(stored, stored.graph)
 
     def compile_and_keep(lowered: Lowered) -> Program:
+        if lowered.graph.devices - {CPU}:
+            return compile_for_gpu(lowered)  # not kept: its first call is checked against the lowered graph
         lowered = _laid_out(lowered)
         graph = _optimise(lowered)
         program = _assemble(lowered, graph)
         _timed(slot.save, replace(lowered, graph=graph))
         return program
 
-    return compile_trace(trace, compile_for_cpu, compile_and_keep, ChannelsLast)
+    return compile_trace(trace, compile_for_device, compile_and_keep, ChannelsLast)
 
 
 def compile_trace(
@@ -84,6 +86,16 @@ def compile_for_aten(lowered: Lowered) -> Program:
     return AtenProgram(lowered) if lowered.signature is None else SizedProgram(lowered, lowered.graph, AtenProgram)
 
 
+def compile_for_device(lowered: Lowered) -> Program:
+    return compile_for_gpu(lowered) if lowered.graph.devices - {CPU} else compile_for_cpu(lowered)
+
+
+def compile_for_gpu(lowered: Lowered) -> Program:
+    from lockstep.program.gpu.pipeline import compile_for_triton
+
+    return _timed(compile_for_triton, lowered)
+
+
 def compile_for_cpu(lowered: Lowered) -> Program:
     lowered = _laid_out(lowered)
     return _assemble(lowered, _optimise(lowered))
@@ -94,7 +106,6 @@ def _laid_out(lowered: Lowered) -> Lowered:
 
 
 def _optimise(lowered: Lowered) -> Graph:
-    _require_cpu(lowered.graph)
     graph = _timed(skip_dead_rows, _timed(find_attention, drop_templates(lowered.graph), bool(routines.bernoulli())))
     graph = _timed(decompose, graph, () if routines.bernoulli() else ("bernoulli_", "bernoulli"), routines.abilities())
     for each in PASSES:
@@ -114,10 +125,3 @@ def _timed(stage: Callable[..., T], *args: Any) -> T:
     result = stage(*args)
     _log.debug("%s took %.3f s", stage.__name__, time.perf_counter() - start)
     return result
-
-
-def _require_cpu(graph: Graph) -> None:
-    for node in graph.nodes:
-        for value in (*node.reads, *node.defines):
-            if value.device != CPU:
-                raise Unsupported(f"there is no code generator for {value.device.type} tensors", node.where)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from lockstep import torch_private
+from lockstep.graph import randomness
 from lockstep.lower import history
 from lockstep.lower.history import Edge, Piece
 from lockstep.lower.pending import PendingBackward
@@ -23,7 +24,7 @@ class RepeatableCall:
         tensors: Sequence[torch.Tensor],
         before: Mapping[int, torch.Tensor],
         numbers: Sequence[Number],
-        random_state: torch.Tensor | None,
+        random_state: randomness.State | None,
     ) -> None:
         self.trace = trace
         self.pending = pending
@@ -45,9 +46,8 @@ class RepeatableCall:
                 "Run that forward under lockstep.disable."
             )
         create_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.random.fork_rng(devices=[]):
-            if self.random_state is not None:
-                torch.set_rng_state(self.random_state)
+        with torch.enable_grad(), randomness.preserved():
+            randomness.restore(self.random_state)
             tensors = [self._as_it_was(position) for position in range(len(self.tensors))]
             leaves = {edge: history.edge_of(tensors[position]) for edge, position in self.pending.leaves.items()}
             replay = history.LoggingReplay(self.trace, tensors, self.numbers)

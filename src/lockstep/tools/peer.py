@@ -16,9 +16,11 @@ def _totals() -> tuple[int, int]:
     return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
 
 
-def with_torch_compile(training: Training, function: Callable[[Any], Any], same_dropout: bool) -> Runnable:
+def with_torch_compile(
+    training: Training, function: Callable[[Any], Any], same_dropout: bool, cuda_graphs: bool
+) -> Runnable:
     """Compile the forward pass and the optimizer's step, as PyTorch recommends, for as long as `function` runs."""
-    options: dict[str, Any] = {"fallback_random": same_dropout}
+    options: dict[str, Any] = {"fallback_random": same_dropout, "triton.cudagraphs": cuda_graphs}
     eager_loss, eager_step = training.loss, training.optimizer.step
     compiled_loss = torch.compile(eager_loss, options=options)
     # A scheduler's float learning rate would compile the optimizer again at every step.
@@ -28,6 +30,8 @@ def with_torch_compile(training: Training, function: Callable[[Any], Any], same_
     def call(batch: Any) -> Any:
         nonlocal graphs, breaks
         graphs_before, breaks_before = _totals()
+        if cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         training.loss = compiled_loss
         vars(training.optimizer)["step"] = compiled_step
         try:

@@ -13,6 +13,9 @@ from lockstep.tools.usage import UsageError
 EAGER = "eager"
 TUNED = "tuned"
 TORCH_COMPILE = "torch.compile"
+REDUCE_OVERHEAD = "reduce-overhead"
+PEERS = (TORCH_COMPILE, REDUCE_OVERHEAD)
+"""The second is torch.compile in that mode, which replays CUDA graphs."""
 _LOCKSTEP = "lockstep:"
 
 WARM_UP_STEPS = 3
@@ -39,12 +42,12 @@ class Runnable:
 
 def runner_of_backend(backend: str) -> str:
     """The runner that a `--backend` value names. The prefix keeps Lockstep's `eager` backend apart from eager."""
-    if backend == TORCH_COMPILE:
+    if backend in PEERS:
         return backend
     try:
         lockstep.compile(lambda: None, backend=backend)
     except (ValueError, ImportError) as error:
-        raise UsageError(f"--backend: {error}, or {TORCH_COMPILE!r}") from error
+        raise UsageError(f"--backend: {error}, {TORCH_COMPILE!r} or {REDUCE_OVERHEAD!r}") from error
     return _LOCKSTEP + backend
 
 
@@ -53,7 +56,7 @@ def is_lockstep(runner: str) -> bool:
 
 
 def compiles(runner: str) -> bool:
-    return runner == TORCH_COMPILE or is_lockstep(runner)
+    return runner in PEERS or is_lockstep(runner)
 
 
 def prepare(runner: str, training: Training, function: Callable[[Any], Any], *, same_dropout: bool) -> Runnable:
@@ -63,10 +66,10 @@ def prepare(runner: str, training: Training, function: Callable[[Any], Any], *, 
     """
     if is_lockstep(runner):
         return _with_lockstep(function, runner.removeprefix(_LOCKSTEP))
-    if runner == TORCH_COMPILE:
+    if runner in PEERS:
         from lockstep.tools.peer import with_torch_compile
 
-        return with_torch_compile(training, function, same_dropout)
+        return with_torch_compile(training, function, same_dropout, cuda_graphs=runner == REDUCE_OVERHEAD)
     if runner == TUNED:
         # The switch is in each group's settings, so the optimizer and its scheduler need not be built again.
         for group in training.optimizer.param_groups:

@@ -58,6 +58,18 @@ def _group(rec: TensorRecording, group: Any, lists: Any, with_indices: bool = Fa
     return rec.native(group, lists, pinned(rec, with_indices))
 
 
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+@rule(torch_private.OPTIMIZER_CAPTURE_CHECK)
+def _capture_check(rec: TensorRecording, check: Any, optimizer: Any) -> None:
+    """On a machine with a GPU, each step asks the current stream. Outside a capture, at most one warning follows."""
+    if rec.setting(_is_capturing):
+        raise Break("the caller is capturing a CUDA graph")
+    rec.native(check, optimizer)
+
+
 @rule(defaultdict.__missing__)
 def _new_entry(rec: TensorRecording, _: Any, mapping: Any, key: Any) -> Any:
     """A step that creates the optimizer's state will not be seen again, so recording the rest of it is a waste."""

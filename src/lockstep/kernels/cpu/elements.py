@@ -28,7 +28,7 @@ IN_MEMORY = {
 IN_REGISTERS = IN_MEMORY | {torch.bool: I1, torch.float16: F32, torch.bfloat16: F32}
 
 _UNSIGNED = (torch.bool, torch.uint8)
-_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 _BINARY = {
     "add": Reg.__add__,
     "sub": Reg.__sub__,
@@ -101,7 +101,7 @@ def operate(op: str, args: Sequence[Reg], dtype: torch.dtype, vector_bits: int =
     lanes = max(arg.type.lanes for arg in args)
     a, b = args[0].splat(lanes), args[-1].splat(lanes)
     if dtype is torch.bool:
-        op = _ON_BOOLS.get(op, op)
+        op = ON_BOOLS.get(op, op)
     if op == "where":
         return args[0].select(args[1], args[2])
     if op in _BINARY:

@@ -45,7 +45,7 @@ class AccuracyCheck:
 
     def __init__(self, job: Job) -> None:
         make = job.source.load()
-        self._inference = job.mode.inference
+        self._inference, self._warm_up_steps = job.mode.inference, job.mode.warm_up_steps
         self._exact = job.mode.build(make, float64=True).training
         self._eager = job.mode.build(make).training
         work = job.mode.build(make)
@@ -56,7 +56,7 @@ class AccuracyCheck:
         self._step = runners.prepare(job.runner, self._subject, self._function(self._subject), same_dropout=True)
 
     def measure(self) -> Accuracy:
-        for _ in range(runners.WARM_UP_STEPS):
+        for _ in range(self._warm_up_steps):
             self._step.call(self._batch())
         errors: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
         compiled = []

@@ -15,7 +15,9 @@ from lockstep.tools.bench.row import OK, Row
 from lockstep.tools.devices import find_device
 from lockstep.tools.usage import UsageError
 
-DEFAULT_BACKENDS = (runners.TUNED, runners.TORCH_COMPILE, "fuse")
+
+def default_backends(device: str) -> tuple[str, ...]:
+    return runners.TUNED, *(runners.PEERS if device.startswith("cuda") else [runners.TORCH_COMPILE]), "fuse"
 
 
 @dataclass(frozen=True)

@@ -42,12 +42,13 @@ class Meter:
         training = self._work.training
         function = training.infer if job.mode.inference else training.step
         self._step = runners.prepare(job.runner, training, function, same_dropout=False)
+        self._warm_up_steps = job.mode.warm_up_steps
         self._steps = self._compiled_steps = 0
         self._peak_was_reset = False
 
     def warm_up(self) -> float:
         """The time of the steps in which a runner compiles."""
-        seconds = sum(self._time_step() for _ in range(runners.WARM_UP_STEPS))
+        seconds = sum(self._time_step() for _ in range(self._warm_up_steps))
         self._steps = self._compiled_steps = 0
         self._peak_was_reset = _reset_peak(self._device)
         return seconds
@@ -84,7 +85,8 @@ class Meter:
 
     def _peak_mb(self) -> float | None:
         if self._device.type != "cpu":
-            return torch.accelerator.max_memory_allocated(self._device) / 2**20
+            # What a captured graph keeps for itself doesn't count as allocated.
+            return torch.accelerator.max_memory_reserved(self._device) / 2**20
         peak = _resident_mb("VmHWM")
         if peak is None or self._resident_before is None or not self._peak_was_reset:
             return None
@@ -113,6 +115,7 @@ def _resident_mb(field: str) -> float | None:
 
 def _reset_peak(device: torch.device) -> bool:
     if device.type != "cpu":
+        torch.accelerator.empty_cache()
         torch.accelerator.reset_peak_memory_stats(device)
         return True
     try:

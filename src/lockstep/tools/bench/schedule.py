@@ -47,6 +47,7 @@ class _Entrant:
     row: Row
     start: Callable[[Callable[[Job], Any]], Process]
     starts_cold: bool
+    warm_up_steps: int
     meter: Process | None = None
     first_steps: float = 0.0
     turns: list[float] = field(default_factory=list)
@@ -79,7 +80,9 @@ def measure(source: Source, plan: Plan, logs: Path, announce: Callable[[str], No
             job = Job(source, runner, plan.mode)
             cache = _cache_folder(job, plan.caches, stack)
             start = functools.partial(_start, job, cache, plan.timeout, logs)
-            entrants.append(_Entrant(Row(source.name, runner), start, starts_cold=not any(cache.glob("*"))))
+            entrants.append(
+                _Entrant(Row(source.name, runner), start, not any(cache.glob("*")), plan.mode.warm_up_steps)
+            )
             stack.callback(entrants[-1].retire)
         floors = _time_steps(entrants, plan, announce)
         for entrant in entrants:
@@ -96,15 +99,16 @@ def _file_name(text: str) -> str:
 
 
 def _cache_folder(job: Job, kept: Path | None, stack: ExitStack) -> Path:
-    if kept is not None and job.runner == runners.TORCH_COMPILE:
-        return kept.resolve() / _file_name(f"{job.source.name} {job.mode}")
+    if kept is not None and job.runner in runners.PEERS:
+        mode = job.mode if job.runner == runners.TORCH_COMPILE else f"{job.mode} {job.runner}"
+        return kept.resolve() / _file_name(f"{job.source.name} {mode}")
     return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True)))
 
 
 def _start(job: Job, cache: Path, timeout: float, logs: Path, kind: Callable[[Job], Any]) -> Process:
     environment = {name: os.path.join(cache, name) for name in _CACHES} | {"PYTHONUNBUFFERED": "1"}
     environment["LOCKSTEP_CACHE_MB"] = ""  # a warm start needs the cache on
-    if job.runner in (runners.TUNED, runners.TORCH_COMPILE) and (allocator := tcmalloc()):
+    if job.runner in (runners.TUNED, *runners.PEERS) and (allocator := tcmalloc()):
         environment["LD_PRELOAD"] = f"{allocator} {os.environ.get('LD_PRELOAD', '')}".strip()
     log = logs / (_file_name(f"{job.source.name} {job.runner}") + ".log")
     return Process(kind, job, environment=environment, limit=timeout, log=log)
@@ -153,9 +157,9 @@ def _fill_row(entrant: _Entrant, eager: _Entrant, floors: list[float]) -> None:
     if not runners.compiles(row.runner):
         return
     if entrant.starts_cold:
-        row.cold_start_seconds = _start_up(entrant.first_steps, row.step_seconds)
+        row.cold_start_seconds = _start_up(entrant, entrant.first_steps)
     else:
-        row.warm_start_seconds = _start_up(entrant.first_steps, row.step_seconds)
+        row.warm_start_seconds = _start_up(entrant, entrant.first_steps)
     row.graphs, row.breaks = totals.counters.graphs, totals.counters.breaks
     if eager.totals is not None and eager.totals.eager_ops:
         row.compiled_share = max(0.0, 1 - totals.eager_ops / eager.totals.eager_ops)
@@ -165,15 +169,15 @@ def _fill_row(entrant: _Entrant, eager: _Entrant, floors: list[float]) -> None:
         row.fail("fell back", f"only {row.compiled_share:.0%} of its ops ran compiled")
 
 
-def _start_up(first_steps: float, steady: float) -> float:
-    return max(0.0, first_steps - runners.WARM_UP_STEPS * steady)
+def _start_up(entrant: _Entrant, first_steps: float) -> float:
+    assert entrant.row.step_seconds is not None
+    return max(0.0, first_steps - entrant.warm_up_steps * entrant.row.step_seconds)
 
 
 def _time_warm_start(entrant: _Entrant, announce: Callable[[str], None]) -> None:
     announce(f"restarting {entrant.row.runner}")
-    assert entrant.row.step_seconds is not None
     with entrant.attempt("restarting"), closing(entrant.start(Meter)) as meter:
-        entrant.row.warm_start_seconds = _start_up(meter.call("warm_up"), entrant.row.step_seconds)
+        entrant.row.warm_start_seconds = _start_up(entrant, meter.call("warm_up"))
 
 
 def _check_accuracy(entrant: _Entrant, announce: Callable[[str], None]) -> None:

@@ -22,7 +22,7 @@ _NARROW_ALBERT = {"hidden_size": 384, "num_attention_heads": 6, "intermediate_si
 _IMAGE_CLASSES = 100
 
 
-def _text(class_name: str, shape: tuple[int, int], **sizes: object) -> Parts:
+def text_model(class_name: str, shape: tuple[int, int], **sizes: object) -> Parts:
     import transformers
 
     kind = getattr(transformers, class_name)
@@ -89,15 +89,15 @@ def _against_y(criterion: Callable[..., torch.Tensor]) -> Callable[[nn.Module, B
 
 SUITES: dict[str, dict[str, Callable[[], Parts]]] = {
     "huggingface": {
-        "bert_finetune": partial(_text, "BertForSequenceClassification", (8, 64)),
-        "bert_pretrain": partial(_text, "BertForMaskedLM", (16, 128), **_MINI),
-        "distilbert": partial(_text, "DistilBertForMaskedLM", (4, 128)),
-        "mobilebert": partial(_text, "MobileBertForMaskedLM", (4, 64)),
-        "albert": partial(_text, "AlbertForMaskedLM", (4, 128), **_NARROW_ALBERT),
-        "electra": partial(_text, "ElectraForCausalLM", (8, 128), is_decoder=True),
-        "gpt2": partial(_text, "GPT2LMHeadModel", (4, 128), n_layer=6),
-        "t5": partial(_text, "T5ForConditionalGeneration", (4, 64), decoder_start_token_id=0),
-        "llama": partial(_text, "LlamaForCausalLM", (4, 256), vocab_size=8192, num_key_value_heads=2, **_MINI),
+        "bert_finetune": partial(text_model, "BertForSequenceClassification", (8, 64)),
+        "bert_pretrain": partial(text_model, "BertForMaskedLM", (16, 128), **_MINI),
+        "distilbert": partial(text_model, "DistilBertForMaskedLM", (4, 128)),
+        "mobilebert": partial(text_model, "MobileBertForMaskedLM", (4, 64)),
+        "albert": partial(text_model, "AlbertForMaskedLM", (4, 128), **_NARROW_ALBERT),
+        "electra": partial(text_model, "ElectraForCausalLM", (8, 128), is_decoder=True),
+        "gpt2": partial(text_model, "GPT2LMHeadModel", (4, 128), n_layer=6),
+        "t5": partial(text_model, "T5ForConditionalGeneration", (4, 64), decoder_start_token_id=0),
+        "llama": partial(text_model, "LlamaForCausalLM", (4, 256), vocab_size=8192, num_key_value_heads=2, **_MINI),
     },
     "timm": {
         "resnet18": partial(_images, "resnet18", 16, 128),

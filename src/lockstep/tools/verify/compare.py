@@ -5,18 +5,15 @@ As in `converge`, the measure of rounding is eager itself, run again with its in
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-State = Mapping[str, Any]
+from lockstep.rounding import alike, allowance, distance
 
-FACTOR = 10
-FLOOR = 1e-4
-"""The share of a tensor's change that is always allowed, for sums that are added up in another order."""
+State = Mapping[str, Any]
 
 _DECIMAL = re.compile(r"\d+\.\d+(e[+-]\d+)?")
 
@@ -44,20 +41,6 @@ def differences(before: State, eager: State, perturbed: State, compiled: State) 
     return found
 
 
-def distance(a: torch.Tensor, b: torch.Tensor) -> float:
-    """The root mean square of the difference. Equal infinities, and NaNs, agree."""
-    wide = torch.complex128 if a.is_complex() else torch.float64
-    a, b = a.to_dense().to(wide), b.to_dense().to(wide)
-    gaps = torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs()).nan_to_num(math.inf, math.inf)
-    return torch.linalg.vector_norm(gaps).item() / math.sqrt(max(a.numel(), 1))
-
-
-def size(tensor: torch.Tensor) -> float:
-    """The root mean square of the finite values."""
-    dense = tensor.to_dense()
-    return distance(dense.nan_to_num(0, 0, 0), torch.zeros_like(dense))
-
-
 def difference(before: Any, eager: Any, perturbed: Any, compiled: Any) -> str | None:
     if type(compiled) is not type(eager):
         return f"is a {type(compiled).__name__}, and in eager a {type(eager).__name__}"
@@ -71,18 +54,10 @@ def difference(before: Any, eager: Any, perturbed: Any, compiled: Any) -> str | 
         if compiled == eager or perturbed != eager:
             return None
         return "differs" if isinstance(eager, bytes) else f"is {compiled!r:.60}, and in eager {eager!r:.60}"
-    if not _alike(compiled, eager):
+    if not alike(compiled, eager):
         return f"is {compiled.dtype} {list(compiled.shape)}, and in eager {eager.dtype} {list(eager.shape)}"
     gap = distance(compiled, eager)
     if gap == 0:
         return None
-    noise = distance(perturbed, eager) if _alike(perturbed, eager) else 0.0
-    allowed = FACTOR * noise if math.isfinite(noise) else 0.0
-    if eager.is_floating_point() or eager.is_complex():
-        change = min(distance(before, eager), size(eager)) if _alike(before, eager) else size(eager)
-        allowed += FLOOR * change + torch.finfo(eager.dtype).eps * size(eager)
+    allowed = allowance(before, eager, perturbed)
     return None if gap <= allowed else f"is {gap:.1e} from eager's, where rounding explains {allowed:.1e}"
-
-
-def _alike(a: Any, b: torch.Tensor) -> bool:
-    return isinstance(a, torch.Tensor) and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)

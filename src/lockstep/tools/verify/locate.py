@@ -40,7 +40,7 @@ def locate(differences: list[str], calls: Sequence[tuple[Case, Program]], backen
 
 def _fuse_afresh(trace: Trace) -> Program:
     """A program from the disk cache has no lowered graph to compare with, and trial windows don't belong there."""
-    return pipeline.compile_trace(replace(trace, varying={}), pipeline.compile_for_cpu)
+    return pipeline.compile_trace(replace(trace, varying={}), pipeline.compile_for_device)
 
 
 def _place(case: Case, window: tuple[int, int]) -> Location:

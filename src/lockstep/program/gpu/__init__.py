@@ -1,0 +1,1 @@
+"""Programs of Triton launches and library calls, replayed as CUDA graphs."""

@@ -1,0 +1,181 @@
+"""Checks a program against the `aten` backend on its first call, and again on its first replay as a graph.
+
+The measure of rounding is `aten` itself, run again with the result of each product and reduction moved a little.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lockstep import rounding
+from lockstep.errors import Rerun
+from lockstep.graph import randomness, run, schema
+from lockstep.graph.ir import Graph, Op, Value
+from lockstep.passes.rules import rule_for
+from lockstep.passes.rules.registry import undefined
+from lockstep.program.aten import AtenProgram
+from lockstep.program.gpu.program import Call, GpuProgram, Standing
+from lockstep.trace.ir import Number
+
+_ACCUMULATE = ("mm", "conv", "sum", "mean", "var", "norm", "softmax", "attention", "pool", "loss")
+_SAVE_WORKSPACES = ("attention", "rnn", "cudnn_batch_norm")
+_NUDGE = (
+    64  # units in the last place. With fewer, a ReLU that happens to flip in our run alone would look like a fault.
+)
+
+
+@dataclass(slots=True)
+class Trust(Standing):
+    passed: set[bool] = field(default_factory=set)  # whether each call that passed was a replay
+    rejected: bool = False
+
+
+class CheckedProgram:
+    def __init__(self, program: GpuProgram, reference: Callable[[], Any], trust: Trust) -> None:
+        """`reference` gives the `AtenProgram` for the same sizes."""
+        self.program, self._reference, self._trust = program, reference, trust
+        self.pinned, self.kernels, self.library_calls = program.pinned, program.kernels, program.library_calls
+
+    def describe(self) -> str:
+        return self.program.describe()
+
+    def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
+        trust, notice = self._trust, None
+        if trust.rejected:
+            return list(self._reference()(tensors, numbers))
+        with self.program.prepared(tensors, numbers) as call:
+            if (call.capture is not None) in trust.passed:
+                call.execute()
+            else:
+                notice = self._execute_checked(call, tensors, numbers)
+            results = self.program.lowered.interface.finish(call.bases)
+        if notice:
+            trust.say(notice)
+        return results
+
+    def _execute_checked(self, call: Call, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> str | None:
+        """Where the results differ, the call gets the reference's."""
+        trust, replayed, label = self._trust, call.capture is not None, self.program.label
+        executed = False
+        expected: _Expected | None
+        try:
+            with _memory_errors_unwrapped():
+                expected = _Expected(self._reference(), tensors, numbers)
+            try:
+                with _memory_errors_unwrapped():
+                    call.execute()
+                executed = True
+                difference = expected.difference(call.bases)
+            except Rerun as rerun:
+                difference = f"it stopped because {rerun.reason}"
+        except torch.OutOfMemoryError:
+            expected = None
+        if expected is None:
+            if not executed:
+                call.execute()
+            trust.passed.add(replayed)
+            return f"runs {label} unchecked: there is too little memory to compare it with the aten backend"
+        if difference is None:
+            trust.passed.add(replayed)
+            return None
+        expected.impose(call.bases)
+        trust.may_capture, trust.rejected = False, not replayed
+        instead = "launches its kernels without a CUDA graph" if replayed else "runs it on that backend"
+        return f"found that {label} differs from the aten backend ({difference}), and {instead}. Please report this"
+
+
+@contextmanager
+def _memory_errors_unwrapped() -> Iterator[None]:
+    try:
+        yield
+    except Rerun as rerun:
+        if isinstance(rerun.__cause__, torch.OutOfMemoryError):
+            raise rerun.__cause__ from None
+        raise
+
+
+class _Expected:
+    """What the reference leaves in each written input and each output, by position. Making it changes nothing."""
+
+    def __init__(self, reference: AtenProgram, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> None:
+        graph = reference.graph
+        self._inputs = len(graph.tensors)
+        self._values = {n: graph.updates[value] for n, value in enumerate(graph.tensors) if value in graph.updates}
+        self._values |= {n: view.value for n, view in enumerate(graph.outputs, self._inputs)}
+        with randomness.preserved():
+            self._results = self._run(reference, tensors, numbers, None)
+            self._state = randomness.save()
+        moved: dict[int, torch.Tensor] = {}
+        # A nudge may send a branch on the data the other way.
+        with randomness.preserved(), suppress(Rerun), _memory_errors_unwrapped():
+            moved = self._run(reference, tensors, numbers, _Nudger())
+        dtypes = {value.dtype for node in graph.nodes for value in node.defines if value.dtype.is_floating_point}
+        floor = max([rounding.FLOOR, *(torch.finfo(dtype).eps for dtype in dtypes)])
+        arbitrary = _arbitrary(graph)
+        self._allowed = {
+            n: rounding.allowance(
+                run.flat(tensors[n], value) if n < self._inputs else None, result, moved.get(n), floor
+            )
+            for n, result in self._results.items()
+            if (value := self._values[n]) not in arbitrary
+        }
+
+    def _run(
+        self, reference: AtenProgram, tensors: Sequence[torch.Tensor], numbers: Sequence[Number], nudge: _Nudger | None
+    ) -> dict[int, torch.Tensor]:
+        memory: dict[Value, torch.Tensor] = {}
+        with run.below_autograd():
+            for node in reference.steps(tensors, numbers, memory):
+                if nudge and any(word in schema.name_of(node.op) for word in _ACCUMULATE):
+                    memory.update((value, nudge(memory[value])) for value in node.defines)
+        return {position: memory[value] for position, value in self._values.items()}
+
+    def difference(self, bases: Sequence[torch.Tensor]) -> str | None:
+        if not all(torch.equal(generator.get_state(), state) for generator, state in self._state):
+            return "it leaves another random state"
+        for position, allowed in self._allowed.items():
+            theirs = self._results[position]
+            gap = rounding.distance(run.flat(bases[position], self._values[position]).to(theirs.device), theirs)
+            if gap > allowed:
+                kind = "a tensor that it writes" if position < self._inputs else "a result"
+                shape = list(bases[position].shape)
+                return f"{kind}, of shape {shape}, is {gap:.1e} away where rounding explains {allowed:.1e}"
+        return None
+
+    def impose(self, bases: Sequence[torch.Tensor]) -> None:
+        for position, result in self._results.items():
+            with torch.inference_mode():  # in which an input may have been made
+                run.flat(bases[position], self._values[position]).copy_(result)
+        randomness.restore(self._state)
+
+
+class _Nudger:
+    def __init__(self) -> None:
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
+            return tensor
+        if tensor.device not in self._generators:
+            self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(0)
+        most = torch.finfo(tensor.dtype).eps * (_NUDGE if tensor.dtype.itemsize > 2 else 1)
+        shares = torch.empty_like(tensor).uniform_(-most, most, generator=self._generators[tensor.device])
+        return torch.where(tensor.isfinite(), torch.addcmul(tensor, tensor, shares), tensor)
+
+
+def _arbitrary(graph: Graph) -> set[Value]:
+    """The values that may hold uninitialised memory: what `empty` gives, and what a library saves for backward."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        if isinstance(node, Op):
+            name = schema.name_of(node.op)
+            if rule_for(node) is undefined or (name == "as_strided_scatter" and node.args[0].value in found):
+                found.update(node.defines)
+            elif any(word in name for word in _SAVE_WORKSPACES) and "backward" not in name:
+                found.update(view.value for view in node.results[1:] if view is not None)
+    return found

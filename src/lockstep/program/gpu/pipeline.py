@@ -1,0 +1,117 @@
+"""The stages from a lowered graph to a program for a GPU, in order."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+
+from lockstep.errors import Location, Unsupported
+from lockstep.fuse.batches import batch
+from lockstep.fuse.fusion import fuse
+from lockstep.graph import randomness
+from lockstep.graph.gpu import Philox
+from lockstep.graph.ir import CPU, Graph, Value
+from lockstep.graph.signature import Binding
+from lockstep.graph.sizes import hint
+from lockstep.lower.interface import Interface, Result
+from lockstep.lower.lowering import Lowered
+from lockstep.passes import gpu
+from lockstep.passes.decompose import decompose
+from lockstep.passes.inline import inline
+from lockstep.passes.prune import prune
+from lockstep.passes.scatters import scatter_in_place
+from lockstep.passes.terms import computing_dtype
+from lockstep.plan.replay import host_updates_as_outputs
+from lockstep.program.aten import AtenProgram
+from lockstep.program.gpu import device as devices
+from lockstep.program.gpu.check import CheckedProgram, Trust
+from lockstep.program.gpu.device import Device
+from lockstep.program.gpu.program import GpuProgram
+from lockstep.program.sized import SizedProgram
+from lockstep.trace.ir import Program
+
+_log = logging.getLogger("lockstep.compile")
+
+_fuse = partial(fuse, hoists=False)  # which would scatter the optimizer's launches among the backward's
+PASSES: tuple[Callable[[Graph], Graph], ...] = (prune, scatter_in_place, prune, inline, prune, _fuse, batch)
+
+_MOST_HOST_STATE = 64 << 20  # bytes. More was put on the host to keep it off the GPU.
+
+
+def compile_for_triton(lowered: Lowered) -> Program:
+    found = lowered.graph.devices - {CPU}
+    if len(found) > 1:
+        raise Unsupported(f"one graph uses {' and '.join(sorted(map(str, found)))}, and a program runs on one GPU")
+    device = devices.find(found.pop() if found else CPU)
+    graph, trust = optimise(lowered.graph, device), Trust(may_capture=device.is_gpu)
+    if lowered.signature is not None:
+        return _SizedGpuProgram(lowered, graph, device, trust)
+    return _checked(GpuProgram(lowered, graph, device, trust), cache(partial(AtenProgram, lowered)), trust)
+
+
+def optimise(original: Graph, device: Device) -> Graph:
+    """In the result, only the inputs and outputs name their devices."""
+    hosted = [position for position, value in enumerate(original.tensors) if value.device != device.where]
+    written = [original.tensors[position] for position in hosted if original.tensors[position] in original.updates]
+    if sum(hint(value.nbytes) for value in written) > _MOST_HOST_STATE:
+        raise Unsupported("the step uses a GPU and also updates large tensors on the host")
+    graph = gpu.open_operators(gpu.forget_devices(original, device.where), partial(draws_eagers_masks, device))
+    targets = [graph.tensors[position] for position in hosted if graph.tensors[position] in graph.updates]
+    graph = decompose(host_updates_as_outputs(graph, targets), abilities=gpu.ABILITIES)
+    for each in PASSES:
+        graph = each(graph)
+    outputs, finals = graph.outputs[: len(original.outputs)], graph.outputs[len(original.outputs) :]
+    updates = {**graph.updates, **{target: view.value for target, view in zip(targets, finals, strict=True)}}
+    graph = replace(graph, outputs=outputs, updates=updates)
+    for ours, theirs in zip(_visible(graph), _visible(original), strict=True):
+        ours.device = theirs.device  # these values were all made here
+    return graph
+
+
+def _visible(graph: Graph) -> list[Value]:
+    return [*graph.tensors, *(view.value for view in graph.outputs)]
+
+
+def _checked(program: GpuProgram, reference: Callable[[], Program], trust: Trust) -> Program:
+    return CheckedProgram(program, reference, trust) if program.device.is_gpu else program
+
+
+class _SizedGpuProgram(SizedProgram):
+    def __init__(self, lowered: Lowered, graph: Graph, device: Device, trust: Trust) -> None:
+        self._reference = cache(partial(SizedProgram, lowered, lowered.graph, AtenProgram))
+        self._trust = trust
+        super().__init__(lowered, graph, lambda sized: GpuProgram(sized, sized.graph, device, trust))
+
+    def _instantiate(self, binding: Binding) -> Program:
+        program, reference = super()._instantiate(binding), self._reference
+        assert isinstance(program, GpuProgram)
+        return _checked(program, lambda: reference().at(binding), self._trust)
+
+
+@cache
+def draws_eagers_masks(device: Device, dtype: torch.dtype) -> bool:
+    """Compares masks and offsets with `native_dropout`'s, in each layout, on tensors that take it several rounds."""
+    if not device.is_gpu:
+        return False
+    most, where = 16 // dtype.itemsize, Location("<start-up>", 0)
+    sizes = [most, *(8 * device.resident_threads + lanes for lanes in (1, 2, 4, 8) if lanes <= most)]
+    nodes = [
+        Philox(1 - 0.3, computing_dtype(dtype), most, Value(torch.bool, size, device.where), where) for size in sizes
+    ]
+    graph = Graph((), (), {}, tuple(nodes), {}, tuple(node.result.flat() for node in nodes))
+    interface = Interface(tuple(map(Result, range(len(nodes)))), tuple(range(len(nodes))))
+    generator = device.generator()
+    with randomness.preserved():
+        generator.manual_seed(0xFEDC_BA98_7654_3210).set_offset((1 << 34) - 8)  # the counter's low word overflows
+        start = randomness.save()
+        ours, offset = GpuProgram(Lowered(graph, interface), graph, device)([], []), generator.get_offset()
+        randomness.restore(start)
+        theirs = [torch.native_dropout(torch.ones(n, dtype=dtype, device=device.where), 0.3, True)[1] for n in sizes]
+        same = offset == generator.get_offset() and all(map(torch.equal, ours, theirs))
+    if not same:
+        _log.info("this PyTorch draws other dropout masks for %s, so ATen draws them", dtype)
+    return same
