@@ -4,7 +4,9 @@ from operators.against_eager import agree, nodes_of, programs
 from torch.nn import functional as F
 
 import lockstep
+from lockstep.fuse.chunks import in_chunks
 from lockstep.graph.loops import Matmul
+from lockstep.plan.memory import plan_memory
 
 ROWS, WIDTH, CLASSES = 70, 16, 300
 
@@ -127,3 +129,14 @@ def test_a_label_out_of_range_raises_eagers_error():
     with pytest.raises(IndexError, match="out of bounds"):
         step(*args)
     assert torch.equal(args[1].grad, grad)
+
+
+@pytest.mark.parametrize("share_ignored", [0, 0.6, 1])
+def test_many_logits_are_never_in_memory_together(share_ignored):
+    rows, classes = 1700, 8200
+    labels = torch.randint(0, classes, (rows,)).masked_fill(torch.rand(rows) < share_ignored, -100)
+    floats = torch.randn(2, rows // 2, 4), torch.randn(classes, 4), torch.randn(classes)
+    step = step_with(lambda h, w, b, y: [loss_of(F.linear(h, w, b), y, reduction="sum") / rows])
+    with programs() as graphs:
+        agree(step, *(tensor.requires_grad_() for tensor in floats), labels, library_calls=3 * 4)
+    assert plan_memory(in_chunks(graphs[0])).arena_bytes < 0.4 * rows * classes * 4

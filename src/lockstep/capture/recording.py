@@ -283,7 +283,8 @@ class Recording(Machine):
         if symbol is None or symbol.pinned:
             return value
         if symbol.ref is not None:
-            if self.lessons and (self.where(), what := PINNED.format(symbol.ref.describe())) in self.lessons:
+            taught = self.lessons and self.where() in [where for where, _ in self.lessons]
+            if taught and (self.where(), what := PINNED.format(symbol.ref.describe())) in self.lessons:
                 raise Break(f"{what} keeps changing, and this line needs it to be a constant")
             self.script.guards.append(pin_step(symbol.ref, value, self.where()))
         elif symbol.call is None:

@@ -56,7 +56,8 @@ class Step:
         parts = [_Shown(each, depth) for each in self.operands[:8]]
         if len(self.operands) > len(parts) and EACH not in self.template:
             return "a call"
-        return (self.label or self.template).format(*parts, each=", ".join(map(repr, parts)))
+        text = self.label or self.template  # an operand that is shown needlessly costs twice as much at each level
+        return text.format(*parts, each=", ".join(map(repr, parts)) if EACH in text else "")
 
 
 class _Shown:

@@ -26,7 +26,7 @@ def commit_point(nodes: Sequence[Node]) -> int:
 def delay_writes(graph: Graph) -> list[Node]:
     """Move the nodes that compute inputs' new contents past the last node that can fail, unless one depends on them.
 
-    Range checks on inputs wait for the commit point too. They almost never fail, and lookups are safe without them.
+    Range checks on inputs wait for the first write. They almost never fail, and lookups are safe without them.
     """
     early: set[Node] = set()
     wanted: set[Value] = set()
@@ -49,7 +49,9 @@ def delay_writes(graph: Graph) -> list[Node]:
             delayed.update(node.defines)
         else:
             before.append(node)
-    return [*before, *checks, *after, *graph.nodes[commit:]]
+    after += graph.nodes[commit:]
+    first_write = next((place for place, node in enumerate(after) if not finals.isdisjoint(node.defines)), len(after))
+    return [*before, *after[:first_write], *checks, *after[first_write:]]
 
 
 def writable_in_place(graph: Graph, nodes: Sequence[Node]) -> set[Value]:

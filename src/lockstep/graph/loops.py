@@ -21,7 +21,7 @@ from lockstep.graph.sizes import hint, quotient
 if TYPE_CHECKING:
     from lockstep.graph.text import Names
 
-N = TypeVar("N", "Matmul", "Attention")
+N = TypeVar("N", bound="Matmul | Attention")
 
 POSITION = Value(torch.int64, 1 << 62)
 """Its element i is i, so a view of it is an index expression. It takes no memory."""

@@ -75,7 +75,7 @@ class _Links:
 
     def maker(self, part: Any, *names: str) -> Any:
         """The operator whose result `part` is, element for element."""
-        node = self.makers.get(part.value) if _in_order(part) else None
+        node: Any = self.makers.get(part.value) if _in_order(part) else None
         return node if _name(node) in names and not node.kwargs and _in_order(_made(node)) else None
 
     def reader(self, node: Op, name: str, position: int, transposed: bool = False) -> Any:
@@ -158,7 +158,7 @@ class _Match:
             blank, keep = (layout.new_dense(torch.bool, self.shape) for _ in range(2))
             self.replacements[draw] = [replace(draw, args=(blank, *draw.args[1:]), updates=(keep,))]
         self.second = _need(links.reader(self.weights, "bmm", 0))
-        left, right, values = (*self.first.args, self.second.args[1])
+        (left, right), values = self.first.args, self.second.args[1]
         query, key, value = self._scaled(self._copied(left)), self._copied(_transposed(right)), self._copied(values)
         result = self._heads(_made(self.second))
         top, total = (layout.new_dense(query.dtype, (*self.shape[:3], 1)) for _ in range(2))
@@ -193,7 +193,7 @@ class _Match:
         self.replacements |= {node: [] for node in products}
         slopes = _made(slope)
         wanted = slopes.value in links.escaping or any(r not in self.replacements for r in links.readers[slopes.value])
-        gradients = {f"to_{name}": _blank(getattr(forward, name)) for name in ("query", "key", "value")}
+        gradients: dict[str, Any] = {f"to_{name}": _blank(getattr(forward, name)) for name in ("query", "key", "value")}
         node = replace(
             forward,
             grad=self._copied(grad),

@@ -82,6 +82,8 @@ def _is_cheap(node: Loop) -> bool:
     """Little arithmetic, on operands that take hardly more memory than the result would."""
     assert node.result is not None
     steps = {part for part in loops.subexpressions(node.body[0]) if type(part) is Apply or type(part) is Gather}
+    lookups = [step for step in steps if type(step) is Gather and _is_in_small_table(step, node.result)]
+    steps.difference_update(*map(loops.subexpressions, lookups))
     if len(steps) > _CHEAP_STEPS or any(type(step) is not Apply or step.op not in CHEAP_OPS for step in steps):
         return False
     touched = sum(layout.distinct(view) * view.dtype.itemsize for view in set(node.loads) if view.value is not POSITION)
@@ -109,6 +111,10 @@ def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr])
             chosen[view], cuts, room = body, needed, room - growth
     bodies = tuple(loops.rewrite(expr, lambda view: chosen.get(view, view), lambda view: view) for expr in node.body)
     return Loop(node.action, node.size, bodies, node.result, node.where, node.live)
+
+
+def _is_in_small_table(lookup: Gather, result: Value) -> bool:
+    return 2 * hint(lookup.source.value.nbytes) <= hint(result.nbytes) and _is_row_lookup(lookup)
 
 
 def _is_strided(body: Expr) -> bool:

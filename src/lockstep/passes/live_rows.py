@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ import torch
 from lockstep.graph import layout, schema
 from lockstep.graph.ir import Graph, Live, Node, Op, Value, View, operands
 from lockstep.graph.loops import Partition
-from lockstep.graph.sizes import hint, quotient
+from lockstep.graph.sizes import Undecided, hint, quotient
 from lockstep.passes import row_wise
 from lockstep.passes.row_wise import Role
 
@@ -91,9 +92,10 @@ _Choice = _Labelled | _OneToken
 
 def skip_dead_rows(graph: Graph) -> Graph:
     for choice in dict.fromkeys(_choices(graph)):
-        region = _Region(graph, choice)
-        if any(role is not Role.ROWS for role in region.roles.values()):  # else there is no product to save
-            graph = replace(graph, nodes=tuple(_Rewrite(region).nodes))
+        with suppress(Undecided):  # skipping is worth less than keeping the sizes symbolic
+            region = _Region(graph, choice)
+            if any(role is not Role.ROWS for role in region.roles.values()):  # else there is no product to save
+                graph = replace(graph, nodes=tuple(_Rewrite(region).nodes))
     return graph
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lockstep.fuse.ir import Launch
 from lockstep.graph.ir import Graph, Node, Op, Value
-from lockstep.graph.loops import Matmul, Partition
+from lockstep.graph.loops import Matmul
 from lockstep.plan.allocator import Allocator, padded
 
 
@@ -43,7 +43,8 @@ def plan_memory(graph: Graph, told_where: Container[Node] = ()) -> Plan:
         value: Place(Region.TENSOR, n) for n, value in enumerate((*graph.tensors, *(v.value for v in graph.outputs)))
     }
     places |= {final: places[target] for target, final in graph.updates.items()}
-    numbers = (*graph.numbers, *(node.count for node in graph.nodes if isinstance(node, Partition)))
+    counts = [node.live.length for node in graph.nodes if isinstance(node, Launch | Matmul) and node.live]
+    numbers = (*graph.numbers, *dict.fromkeys(counts))
     places |= {value: Place(Region.NUMBER, n) for n, value in enumerate(numbers)}
     constant_bytes = 0
     for value in graph.constants:

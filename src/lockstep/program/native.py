@@ -12,6 +12,7 @@ import torch
 
 from lockstep import torch_private
 from lockstep.errors import Rerun
+from lockstep.fuse.chunks import in_chunks
 from lockstep.graph import run
 from lockstep.graph.ir import CPU, Graph, Node, Op, Value
 from lockstep.graph.loops import Bernoulli
@@ -35,6 +36,7 @@ class _LibraryCalls(NamedTuple):
 
 class NativeProgram(PlannedProgram):
     def __init__(self, lowered: Lowered, graph: Graph, pools: Sequence[memory.ResultPool] = ()) -> None:
+        graph = in_chunks(graph)
         super().__init__(lowered, graph, plan_memory(graph), pools)
         self.linked = Linked(graph, self.plan)
         self.constants = self.load_constants(CPU)

@@ -24,6 +24,7 @@ from lockstep.passes.inline import inline
 from lockstep.passes.live_rows import skip_dead_rows
 from lockstep.passes.prune import drop_templates, prune
 from lockstep.passes.scatters import scatter_in_place
+from lockstep.passes.sparse_rows import keep_rows_sparse
 from lockstep.program.aten import AtenProgram
 from lockstep.program.differentiable import Compiler, DifferentiableProgram, Pass
 from lockstep.program.memory import ResultPool, return_freed_pages
@@ -107,7 +108,12 @@ def _laid_out(lowered: Lowered) -> Lowered:
 
 def _optimise(lowered: Lowered) -> Graph:
     graph = _timed(skip_dead_rows, _timed(find_attention, drop_templates(lowered.graph), bool(routines.bernoulli())))
-    graph = _timed(decompose, graph, () if routines.bernoulli() else ("bernoulli_", "bernoulli"), routines.abilities())
+    graph = _timed(
+        decompose,
+        _timed(keep_rows_sparse, graph),
+        () if routines.bernoulli() else ("bernoulli_", "bernoulli"),
+        routines.abilities(),
+    )
     for each in PASSES:
         graph = _timed(each, graph)
     return graph

@@ -166,10 +166,10 @@ class _Block:
     def write(self) -> None:
         f, tiling = self.f, self.tiling
         first_row, end_row, first_column, end_column = f.parameters[4:]
-        with f.when(first_row >= end_row):
+        length, adding = self.arguments.load(I64, DEPTH), self.arguments.load(I64, ADDS)
+        with f.when((first_row >= end_row) | (length.test("eq", 0) & adding.test("ne", 0))):
             f.leave()
         self.spare_rows.store(f.constant_vector(range(0, tiling.rows * tiling.columns, tiling.columns), I64))
-        length = self.arguments.load(I64, DEPTH)
         thickness = self._evenly(length, f.constant(self.most_depth), 4)
         fitting = (f.constant(self.room, I64) / thickness).intrinsic("smin", _MOST_COLUMNS) & -tiling.columns
         breadth = self._evenly(end_column - first_column, fitting, tiling.columns)
@@ -184,7 +184,7 @@ class _Block:
                 self.unbroken.store(whole.cast("zext", I8), index)
             with f.loop(0, length.intrinsic("smax", 1), thickness) as start:  # a product of no depth is zeros
                 depth = thickness.intrinsic("smin", length - start)
-                adds = self.arguments.load(I64, ADDS) | start
+                adds = adding | start
                 left_steps, right_steps = self._tables(DEPTH, (LEFT, RIGHT), start, depth, self.most_depth)
                 self._pack_right(right_columns, columns, right_steps, depth)
                 with f.loop(first_row, end_row, _STRIP) as row:
