@@ -107,13 +107,10 @@ def _laid_out(lowered: Lowered) -> Lowered:
 
 
 def _optimise(lowered: Lowered) -> Graph:
-    graph = _timed(skip_dead_rows, _timed(find_attention, drop_templates(lowered.graph), bool(routines.bernoulli())))
-    graph = _timed(
-        decompose,
-        _timed(keep_rows_sparse, graph),
-        () if routines.bernoulli() else ("bernoulli_", "bernoulli"),
-        routines.abilities(),
-    )
+    draws_masks = routines.bernoulli() is not None
+    graph = _timed(find_attention, drop_templates(lowered.graph), draws_masks)
+    graph = _timed(keep_rows_sparse, _timed(skip_dead_rows, graph))
+    graph = _timed(decompose, graph, () if draws_masks else ("bernoulli_", "bernoulli"), routines.abilities())
     for each in PASSES:
         graph = _timed(each, graph)
     return graph
