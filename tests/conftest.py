@@ -1,9 +1,11 @@
 import os
+import signal
 
 import pytest
 
 os.environ["LOCKSTEP_STRICT"] = "1"  # a fault inside Lockstep fails the test instead of falling back to eager
 os.environ["LOCKSTEP_CACHE_MB"] = "0"  # no test sees another's programs, or the user's
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with Ctrl-C ignored
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # or importing it reports to its makers
 
 

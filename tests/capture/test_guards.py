@@ -271,3 +271,47 @@ def test_ctrl_c_while_recording_unwinds_the_users_blocks(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         lockstep.compile(torch.no_grad()(lambda x: x + 1), backend="eager")(torch.ones(1))
     assert torch.is_grad_enabled() and gc.get_threshold()[0] < 10_000
+
+
+def test_layers_dropped_at_random_end_in_compiled_code():
+    def scenario(jit):
+        layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(7))
+
+        def step(x):
+            layers.zero_grad()
+            x = layers[0](x)
+            for layer in layers[1:]:
+                if torch.rand([]) < 0.5:
+                    x = x + layer(x).tanh()
+            x.square().mean().backward()
+            return layers[0].weight.grad
+
+        g = jit(step)
+        return [g(torch.randn(2)) for _ in range(150)]
+
+    assert all(stats.compiled and stats.graphs for stats in compare(scenario, graphs=None).history[-5:])
+
+
+def test_a_line_that_reads_something_new_on_every_call_becomes_a_break():
+    def scenario(jit):
+        table = {}
+
+        def step(x):
+            y = x.sin()
+            count = len([*table])
+            return y * count
+
+        g = jit(step)
+        return [table.setdefault(str(number), g(torch.ones(2))) for number in range(50)]
+
+    jit = compare(scenario, graphs=None)
+    assert (jit.last.compiled, jit.last.graphs) == (True, 2)
+    assert "what this line reads keeps changing: the keys of table" in jit.warnings[-1]
+
+
+def test_many_steady_variants_in_turn_all_end_compiled():
+    def scenario(jit):
+        g, names = jit(lambda x, options: x * len([*options])), "abcdefghij"
+        return [g(torch.ones(2), {name: 1}) for _ in range(8) for name in names]
+
+    assert all(stats.compiled and not stats.breaks for stats in compare(scenario).history[-10:])

@@ -198,7 +198,7 @@ class Dispatcher:
         start = _start_of(first, args)
         if obstacle := self.new_recording([], {}).obstacle():
             return self._give_up(call, BreakInfo(start, obstacle), first, args, kwargs)
-        if not position.may_record(call.number):
+        if not position.may_record(call.number) and not self._cure(position):
             if not self.journal.has_said(position.latest_reason):
                 cause = BreakInfo(start, position.latest_reason)
                 self.journal.warn(cause, "keeps having to record this code again, and runs it eagerly")
@@ -208,6 +208,7 @@ class Dispatcher:
             position.latest_reason = reason
             self.journal.note(f"call {call.number}: recording {start} again: {reason}")
         if lesson and lesson not in self.lessons and not self.fullgraph:
+            position.suspects.append((lesson, reason))
             self.changes[lesson] += 1 / CHANGES_IN_ONE_CALL if position.latest_call == call.number else 1
             if self.changes[lesson] >= CHANGES_BEFORE_BREAK:
                 self.lessons[lesson] = reason
@@ -216,6 +217,14 @@ class Dispatcher:
             state = self._record(position, call, start, reason, first, args, kwargs)
         position.recorded(call.number)
         return state
+
+    def _cure(self, position: Position) -> bool:
+        """Segments elsewhere may end in the middle of a line that is now to run natively, so all start again."""
+        if self.fullgraph or not position.cure(self.lessons):
+            return False
+        for each in (self.entry, *list(self.positions.values())):
+            each.start_again()
+        return True
 
     def _record(
         self, position: Position, call: CallReport, start: Any, reason: str, first: Any, args: Any, kwargs: Any

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
@@ -26,6 +27,7 @@ Lessons = Mapping[Lesson, str]
 BRANCH = "a branch on a tensor's value"
 LONG_LOOP = "each round of this loop is a training step, and is compiled on its own"
 REFUSED = "the backend refused a call"
+RESTLESS = "what a line reads keeps changing"
 PINNED = "the value of {0}"
 MOST_CALLS = 20_000_000
 
@@ -70,6 +72,7 @@ class Recording(Machine):
         self._outer_loops: list[Any] = []  # their iterators
         self._tuples: dict[int, tuple[Any, ...]] = {}
         self._calls_left = MOST_CALLS
+        self._restless = {where: reason for (where, what), reason in list(lessons.items()) if what == RESTLESS}
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
         handler = RULES.get(id(function)) or TYPE_RULES.get(type(function)) or TYPE_RULES[object]
@@ -89,6 +92,8 @@ class Recording(Machine):
                 if self.spoiled[2] == (None, LONG_LOOP):
                     self.spoiled = *self.spoiled[:2], (self.where(), LONG_LOOP)
                 raise Break("")
+            if self._restless and not self.spoiled and function is not operator.is_:  # which hides copied numbers
+                self._leave_restless_line()
             result = self.call_natively(function, args, kwargs) if self.spoiled else self.call(function, args, kwargs)
         except Raised:
             raise
@@ -108,6 +113,11 @@ class Recording(Machine):
                 lesson = user_location(self.frames[:depth]), frame.code.title
                 return None if lesson in self.lessons else lesson
         return None
+
+    def _leave_restless_line(self) -> None:
+        frame = self.frames[-1] if self.frames else None
+        if frame and frame.code.is_user and (reason := self._restless.get(frame.location)):
+            raise Break(reason)
 
     def generator_made(self, frame: Frame) -> None:
         self.generators.append(frame)

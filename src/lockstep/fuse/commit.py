@@ -35,7 +35,7 @@ def delay_writes(graph: Graph) -> list[Node]:
             early.add(node)
             wanted.update(node.reads)
     finals, delayed = set(graph.updates.values()), set[Value]()
-    commit = commit_point(graph.nodes)
+    commit = commit_point(graph.nodes) if finals else len(graph.nodes)
     before: list[Node] = []
     checks: list[Node] = []
     after: list[Node] = []

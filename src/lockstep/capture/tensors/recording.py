@@ -119,6 +119,8 @@ class TensorRecording(NumberRecording):
             if type(tensor) not in TENSORS:
                 raise Break(f"it uses a {type(tensor).__name__}, and subclasses of Tensor run eagerly")
             if id(tensor) not in self.outside or not is_ordinary(tensor):
+                if id(tensor) in self.outside:  # or ordinary tensors would take this break too
+                    self.expect(call_template(1), (is_ordinary, self.outside[id(tensor)]), False)
                 raise Break(
                     "it uses a tensor that is sparse, nested, quantized, lazily negated, conjugated or zero, "
                     "or on another kind of device"

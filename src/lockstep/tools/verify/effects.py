@@ -58,8 +58,9 @@ def _install_audit_hook() -> None:
     sys.addaudithook(_on_audit)  # Python has no way to take one out again
 
 
-def _on_audit(event: str, args: tuple[Any, ...]) -> None:
-    if (event == "open" or event in _AUDITED) and getattr(_thread, "watching", False):
+def _on_audit(event: str, args: tuple[Any, ...], thread: threading.local = _thread) -> None:
+    """It is still called while Python shuts down, when this module's globals have been cleared."""
+    if thread.__dict__.get("watching") and (event == "open" or event in _AUDITED):
         if event != "open":
             _stop_unless_importing(_AUDITED[event], sys._getframe(1))
         elif args[2] & _WRITING:
