@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from functools import lru_cache
 from itertools import pairwise
 
 from lockstep.fuse.grouping import Extent, Group
@@ -11,6 +12,12 @@ from lockstep.graph import layout
 from lockstep.graph.ir import Failure, Value, View
 from lockstep.graph.loops import POSITION, Apply, Check, Const, Expr, Loop, ReduceColumns, ReduceRows, Scatter
 from lockstep.graph.sizes import Size, hint
+
+
+@lru_cache(maxsize=1024)
+def _shared(kernel: Kernel) -> Kernel:
+    """One object for equal kernels, so that thousands of launches don't each keep, and store, their own."""
+    return kernel
 
 
 def assemble(group: Group, needed_outside: Container[Value]) -> Launch:
@@ -29,7 +36,7 @@ def assemble(group: Group, needed_outside: Container[Value]) -> Launch:
         body.add(node, node in group.row_loops, node.result in needed_outside)
     instructions = tuple(body.instructions)
     outer, inner = (tuple(map(body.size, part)) for part in (extents[1:outer_axes], extents[outer_axes:]))
-    kernel = Kernel(outer, inner, len(body.sizes), len(body.buffers), instructions, body.serial)
+    kernel = _shared(Kernel(outer, inner, len(body.sizes), len(body.buffers), instructions, body.serial))
 
     defines = tuple(node.result for node in members if node.result in needed_outside and node.result is not None)
     reads = tuple(dict.fromkeys(value for node in members for value in node.reads if value not in body.results))

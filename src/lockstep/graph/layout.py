@@ -81,7 +81,13 @@ def distinct(view: View) -> int:
 
 def covers(view: View) -> bool:
     """Whether a view has each element of its value exactly once."""
-    return view.numel == view.value.size and (view.numel == 0 or is_sequential(walk(view, memory_order(view.strides))))
+    return _covers(view.value.size, *view[1:])
+
+
+@lru_cache(maxsize=4096)
+def _covers(size: int, shape: Ints, strides: Ints, offset: int) -> bool:
+    view = View(Value(torch.uint8, size), shape, strides, offset)
+    return view.numel == size and (size == 0 or is_sequential(walk(view, memory_order(strides))))
 
 
 def expand(view: View, shape: Sequence[int]) -> View:

@@ -146,18 +146,17 @@ class Loop:
     live: Live | None = None
     loads: list[View] = field(init=False, repr=False)
     gathers: list[View] = field(init=False, repr=False)
+    reads: list[Value] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         self.loads, self.gathers = [], []
         for expr in self.body:
             _collect(expr, self.loads, self.gathers)
-
-    @property
-    def reads(self) -> list[Value]:
-        read = [view.value for view in (*self.loads, *self.gathers) if view.value is not POSITION]
+        self.reads = [view.value for view in (*self.loads, *self.gathers) if view.value is not POSITION]
         if isinstance(self.action, Scatter):
-            read.append(self.action.target.value)
-        return [*read, self.live.length] if self.live else read
+            self.reads.append(self.action.target.value)
+        if self.live:
+            self.reads.append(self.live.length)
 
     @property
     def defines(self) -> list[Value]:

@@ -102,6 +102,7 @@ class Numbers:
 
     def __init__(self, builder: GraphBuilder) -> None:
         self.builder = builder
+        self._constants: dict[tuple[str, torch.dtype], View] = {}
 
     def _emit(self, op: Any, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> View:
         result = View(Value(dtype, 1), (), ())
@@ -110,7 +111,9 @@ class Numbers:
 
     def convert(self, number: View | Number, dtype: torch.dtype) -> View:
         if not isinstance(number, View):
-            return self._emit(aten.scalar_tensor.default, dtype, number, dtype=dtype)
+            if (key := (repr(number), dtype)) not in self._constants:
+                self._constants[key] = self._emit(aten.scalar_tensor.default, dtype, number, dtype=dtype)
+            return self._constants[key]
         return number if number.dtype == dtype else self.copy(number, dtype)
 
     def copy(self, element: View, dtype: torch.dtype) -> View:
