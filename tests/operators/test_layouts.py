@@ -89,3 +89,7 @@ def test_offsets_beyond_31_bits():
     for _ in range(2):
         torch.testing.assert_close(compiled(rows, order), function(rows, order))
     assert lockstep.stats(compiled).compiled and not lockstep.stats(compiled).library_calls
+
+
+def test_the_gradient_of_a_product_of_one_factor_is_a_new_tensor():
+    agree(lambda x, grad: x.prod().backward(grad), torch.ones(1, requires_grad=True), torch.tensor(2.0))

@@ -1,4 +1,4 @@
-"""Functions whose native code reads a tensor's data only to validate it, rewritten so that the check is a node."""
+"""Functions whose native code reads a tensor's data, rewritten to do the same on tensors that have none."""
 
 from __future__ import annotations
 
@@ -18,4 +18,14 @@ def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return (input.contiguous().unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
 
 
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {torch.nn.functional.one_hot: _one_hot}
+def _prod(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Unable to look for zeros, autograd would pass the gradient of one factor on as it is. Eager's is a new tensor."""
+    result = torch.prod(*args, **kwargs)
+    return result * 1 if result.requires_grad else result
+
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    torch.nn.functional.one_hot: _one_hot,
+    torch.prod: _prod,
+    torch.Tensor.prod: _prod,
+}
