@@ -301,6 +301,7 @@ def lazy_bits() -> int:
     return sum(torch._C.DispatchKeySet(key).raw_repr() for key in (keys.Negative, keys.Conjugate, keys.ZeroTensor))
 
 
+STEP_COUNT = sys.modules["torch.optim.optimizer"]._get_value
 OPTIMIZER_CAPTURE_CHECK = torch.optim.Optimizer._accelerator_graph_capture_health_check
 
 
