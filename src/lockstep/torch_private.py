@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import sys
 from collections.abc import Iterator
 from functools import cache, partial
@@ -10,6 +11,8 @@ from typing import Any
 
 import torch
 import torch.utils._python_dispatch
+
+from lockstep.errors import Unsupported
 
 # Lowering and programs
 
@@ -72,9 +75,30 @@ def storage_users(tensor: torch.Tensor) -> int:
 
 
 def drop_data(tensor: torch.Tensor, message: str) -> object:
-    """Free a tensor's data, so that reading it raises `message`. The result keeps `storage_id` from being reused."""
-    torch._C._set_storage_data_ptr_access_error_msg(storage_id(tensor), message)
+    """Make reading a tensor's data raise `message`. The result keeps `storage_id` from being reused."""
+    if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
+        torch._C._set_storage_data_ptr_access_error_msg(storage_id(tensor), message)
+    else:  # only CUDA builds have that function, so elsewhere this sets the flag that it would
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+        ctypes.c_bool.from_address(storage_id(tensor) + _unreadable_flag()).value = True
     return tensor.untyped_storage()
+
+
+UNREADABLE = "Cannot access data pointer"  # how PyTorch's message starts where `drop_data` couldn't set its own
+
+
+@cache
+def _unreadable_flag() -> int:
+    """Its offset in a `StorageImpl`. It lies between two flags that every build can set, which show where they are."""
+    tensor, offsets = torch.empty(1, device="cpu"), []
+    for set_flag in (torch._C._set_throw_on_mutable_data_ptr, torch._C._set_warn_deprecated_on_mutable_data_ptr):
+        before = ctypes.string_at(storage_id(tensor), 80)
+        set_flag(tensor)
+        after = ctypes.string_at(storage_id(tensor), 80)
+        offsets.append(max((place for place in range(80) if before[place] != after[place]), default=0))
+    if offsets[1] != offsets[0] + 2:
+        raise Unsupported("this build of PyTorch lays its storages out in an unknown way")
+    return offsets[0] + 1
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import lockstep
+from lockstep.passes import partition
 from lockstep.program.repeat import RepeatableCall
 
 
@@ -279,3 +280,14 @@ def test_backward_lets_go_of_the_inputs():
     del batch
     gc.collect()
     assert gone() is None and "Compiled" in loss.grad_fn.name()
+
+
+def test_a_fault_in_compiling_a_backward_falls_back_and_says_so(monkeypatch):
+    compiled, (x,) = lockstep.compile(torch.sin), leaves(3)
+    compiled(x)
+    y = compiled(x)
+    monkeypatch.delenv("LOCKSTEP_STRICT")
+    monkeypatch.setattr(partition, "recompute", lambda *args: 1 / 0)
+    with pytest.warns(lockstep.EagerWarning, match="runs its backward eagerly: an internal fault"):
+        y.sum().backward()
+    assert torch.equal(x.grad, x.cos())

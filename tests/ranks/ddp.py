@@ -208,6 +208,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(11, 8)
         self.layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.layer.self_attn.dropout = 0.0  # which makes attention a single operator
 
     def forward(self, ids):
         logits = F.linear(self.layer(self.embedding(ids)), self.embedding.weight)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph import layout
-from lockstep.graph.ir import Graph, Value, View
+from lockstep.graph.ir import Graph, Op, Value, View
 from lockstep.lower import history
 from lockstep.lower.history import Edge, EdgeName, Piece
 from lockstep.lower.interface import Interface, Results
@@ -125,6 +126,16 @@ class PendingBackward:
                 raise Unsupported(str(error).partition("\n")[0], rehearsal.builder.where) from error
             results = Results(rehearsal.stand_ins, defined, (), len(saved))
             positions = tuple(None if grad is None else results.position(grad) for grad in grads)
-            return rehearsal.take_graph([*values, *saved], {}, results.buffers), Interface(
-                tuple(results.made), positions
-            )
+            graph = rehearsal.take_graph([*values, *saved], {}, results.buffers)
+            return _without_detours(graph), Interface(tuple(results.made), positions)
+
+
+def _without_detours(backward: Graph) -> Graph:
+    """Where one of a piece's inputs lies behind another, autograd also runs the nodes between, with no gradients."""
+    needed, kept = set(backward.escaping), []
+    for node in reversed(backward.nodes):
+        computes = isinstance(node, Op) and torch_private.schema_of(node.op).returns
+        if not computes or not needed.isdisjoint(node.defines):
+            needed.update(node.reads)
+            kept.append(node)
+    return replace(backward, nodes=tuple(reversed(kept)))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph.ir import NUMBER_DTYPES, Failure, Graph, Value, View
 from lockstep.graph.sizes import hint
@@ -16,7 +17,7 @@ from lockstep.lower.builder import GraphBuilder
 from lockstep.lower.history import LoggingReplay
 from lockstep.lower.numbers import Numbers, Symbol
 from lockstep.lower.recorder import Recorder
-from lockstep.lower.stand_ins import StandIns
+from lockstep.lower.stand_ins import NO_DATA, StandIns
 from lockstep.lower.substitutes import SUBSTITUTES
 from lockstep.trace import ir as trace_ir
 from lockstep.trace.ir import Mode, Number, NumberVar, TensorType, TensorVar, Trace
@@ -85,7 +86,8 @@ class Rehearsal(LoggingReplay):
         try:
             return super().call(replace(node, target=SUBSTITUTES[node.target]) if node.target in SUBSTITUTES else node)
         except (RuntimeError, TypeError) as error:
-            raise Unsupported(str(error).partition("\n")[0]) from error
+            reason = str(error).partition("\n")[0]
+            raise Unsupported(NO_DATA if reason.startswith(torch_private.UNREADABLE) else reason) from error
 
     def _refuse_absolute_offsets(self, node: trace_ir.Call) -> None:
         """A stand-in starts at offset 0 of its storage, and the real input may not."""

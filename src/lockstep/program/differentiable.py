@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
+from lockstep.capture.segment import describe_fault
 from lockstep.errors import EagerWarning, Rerun, Unsupported
 from lockstep.graph import layout, randomness, schema
 from lockstep.graph.ir import Graph, Op, Value
@@ -202,6 +203,9 @@ class _Piece:
                 return None  # it assumes something that the forward's guards don't check
             return owner.compiler(Lowered(graph, interface, signature=owner.signature))
         except (Unsupported, Undecided):
+            return None
+        except Exception as fault:
+            owner.warn_of_repeat(describe_fault(fault))
             return None
 
 
