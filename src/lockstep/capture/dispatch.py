@@ -41,15 +41,15 @@ _compiling = threading.RLock()
 class CallReport:
     """What one call did, and where it has got to."""
 
-    # Defaults on the class, since one of these is made for every call.
-    graphs = kernels = library_calls = 0
-    compiled = True
-    frames: list[Frame] | None = None
-    breaks: Sequence[BreakInfo] = ()
-    idle: Sequence[tuple[Position, Segment, list[tuple[Code, Lesson]]]] = ()  # see `Dispatcher._quieten`
+    __slots__ = ("breaks", "compiled", "frames", "graphs", "idle", "kernels", "library_calls", "number")
 
     def __init__(self, number: int) -> None:
         self.number = number
+        self.graphs = self.kernels = self.library_calls = 0
+        self.compiled = True
+        self.frames: list[Frame] | None = None
+        self.breaks: Sequence[BreakInfo] = ()
+        self.idle: Sequence[tuple[Position, Segment, list[tuple[Code, Lesson]]]] = ()  # see `Dispatcher._quieten`
 
 
 class _Abort(BaseException):

@@ -42,7 +42,8 @@ class Interface:
             torch_private.bump_versions([bases[position] for position in self.bumped])
         made: list[Any] = []
         for result in self.results:
-            made.append(_make(result, bases[result.base], made))
+            is_base = not (result.geometry or result.number or result.leaf or result.spent)
+            made.append(bases[result.base] if is_base else _make(result, bases[result.base], made))
         for position, grad in self.grads:
             bases[position].grad = None if grad is None else made[grad]
         return [None if position is None else made[position] for position in self.outputs]

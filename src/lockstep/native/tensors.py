@@ -18,7 +18,7 @@ from lockstep.trace.ir import TensorType
 
 OVERLAP = "a tensor that the step writes in place shares memory with another of its inputs"
 
-_REQUIRES_GRAD = "requires_grad"
+_REQUIRES_GRAD = ctypes.py_object("requires_grad")
 
 
 def int64_array(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
@@ -47,7 +47,7 @@ class TensorChecker:
         self._check = _routines()["check"]
 
     def __call__(self, tensors: list[torch.Tensor]) -> int:
-        return self._check(tensors, self._expected, _REQUIRES_GRAD)
+        return self._check(ctypes.py_object(tensors), self._expected, _REQUIRES_GRAD)
 
 
 class Binder:
@@ -60,14 +60,14 @@ class Binder:
         watched = [position for position, size in enumerate(sizes) if size] if any(written) else []
         self._count = len(sizes)
         self._extents = int64_array([len(watched), *(w for p in watched for w in (p, sizes[p], written[p]))])
-        self._bind = _routines()["bind"]
+        self._bind, self._extents_address = _routines()["bind"], ctypes.addressof(self._extents)
 
     def new_table(self) -> ctypes.Array[ctypes.c_int64]:
         return int64_array([0] * self._count)
 
     def bind(self, tensors: list[torch.Tensor], table: Any) -> bool:
         """Write an address for each tensor to `table`. There may be more tensors than sizes. False on an overlap."""
-        return bool(self._bind(tensors, table, self._extents))
+        return self._bind(tensors, table, self._extents_address) != 0
 
 
 @cache
@@ -192,6 +192,8 @@ def _routines() -> dict[str, Any]:
     obj, pointer = ctypes.py_object, ctypes.c_void_p
     return {
         "library": library,
-        "check": ctypes.PYFUNCTYPE(ctypes.c_int64, obj, pointer, obj)(library.address("check")),
+        "check": ctypes.PYFUNCTYPE(ctypes.c_int64)(
+            library.address("check")
+        ),  # ctypes' own objects pass fastest undeclared
         "bind": ctypes.PYFUNCTYPE(ctypes.c_int64, obj, pointer, pointer)(library.address("bind")),
     }

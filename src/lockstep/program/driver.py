@@ -60,6 +60,6 @@ def walker() -> Any:
         cursor.set(entry.at(I64, count * 2 + 5))
     f.leave(0)
     library = jit.Library(module)
-    walk = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(library.address("walk"))
+    walk = ctypes.CFUNCTYPE(ctypes.c_int64)(library.address("walk"))  # takes arrays, which pass fastest undeclared
     walk.library = library  # type: ignore[attr-defined]
     return walk

@@ -6,6 +6,7 @@ import ctypes
 import mmap
 import threading
 from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from lockstep.graph.ir import View
 
 _HUGE_PAGE = 1 << 21
 _WORTH_POOLING = 1 << 16
+_SMALL = 1 << 12
 _MOST_SLACK = 8
 _GENERATIONS = 2  # a result often lives until the next call has returned its successor
 
@@ -56,11 +58,18 @@ class ResultPool:
 
     def __init__(self) -> None:
         self._kept: list[torch.Tensor] = []
+        self._example: tuple[View | None, Any] = None, None  # for a small result, since `empty_like` is the quickest
 
     def take(self, view: View) -> torch.Tensor:
+        known, example = self._example
+        if known is view:
+            return torch.empty_like(example)
         value = view.value
         if value.nbytes < _WORTH_POOLING or torch.is_inference_mode_enabled():
-            return torch.empty_strided(view.shape, view.strides, dtype=value.dtype, device=value.device)
+            result = torch.empty_strided(view.shape, view.strides, dtype=value.dtype, device=value.device)
+            if value.nbytes <= _SMALL and (example := torch.empty_like(result)).stride() == view.strides:
+                self._example = view, example
+            return result
         with _pool_lock:
             free = next((each for each in self._kept if torch_private.storage_users(each) == 1), None)
             # Where sizes vary, a result may have more memory than it needs, but only so much more.

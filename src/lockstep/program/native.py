@@ -58,10 +58,10 @@ class NativeProgram(PlannedProgram):
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
         call = self._begin(tensors, numbers)
-        bases = call.bases
-        random_state = torch.get_rng_state() if self._calls_library or torch_private.profiler_enabled() else None
+        bases, profiled = call.bases, torch_private.profiler_enabled()
+        random_state = torch.get_rng_state() if self._calls_library or profiled else None
         try:
-            if torch_private.profiler_enabled():
+            if profiled:
                 self._profile(call)
             else:
                 for stage in self._stages:

@@ -53,8 +53,6 @@ class InputGuard:
         self.types_suffice = not (self.varying or self.leaves)
 
     def __call__(self, tensors: list[torch.Tensor]) -> bool:
-        if self.types_suffice:
-            return self.first_difference(tensors) < 0
         at = tensors.__getitem__
         if self.varying and any(self._change(position, at(position)) for position in self.varying):
             return False
@@ -111,7 +109,7 @@ def _type_checker(types: Sequence[TensorType], inference: Sequence[bool]) -> Cal
         return next((position for position, matches in enumerate(same) if not matches), -1)
 
     try:
-        return TensorChecker(types, inference)
+        return TensorChecker(types, inference).__call__  # a bound method is quicker to call than an object
     except Unsupported:
         return in_python
 

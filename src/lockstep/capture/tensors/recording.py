@@ -244,7 +244,10 @@ class TensorRecording(NumberRecording):
         if refs:
             expected = [(var.type, leaf, self.varying_inputs.get(var, ())) for _, var, leaf in self.inputs]
             guard = InputGuard(refs, expected, [tensor.is_inference() for tensor, _, _ in self.inputs])
-            self.expect("{0}({1})", (guard, tensors), True, explain=guard.explain)
+            if guard.types_suffice:
+                self.expect("{0}({1})", (guard.first_difference, tensors), -1, test="==", explain=guard.explain)
+            else:
+                self.expect("{0}({1})", (guard, tensors), True, explain=guard.explain)
             self.script.guards[-1].learn = guard.learn if self.dynamic is not False else None
         self._expect_none(self.bare, "__dict__", "has an attribute now")
         for hooks in torch_private.TENSOR_HOOKS:
