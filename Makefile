@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SWEEP := LOCKSTEP_STRICT=1 LOCKSTEP_CACHE_MB=0 PYTHONPATH=tests $(BIN)/python -m
+ON_GPU = PYTHONPATH=src $(or $(GPU_PYTHON),$(BIN)/python) -m
+ON_TRITON := tests/fuse/test_fusion.py tests/fuse/test_random_programs.py \
+	tests/program/test_differentiable.py::test_random_program \
+	tests/program/test_runtime.py::test_threads_do_not_share_scratch_memory \
+	$(foreach each,special_values families layouts optimizer_kernels failures complex,tests/operators/test_$(each).py)
 
-.PHONY: demo test gate sweep-operators sweep-models sweep-large
+.PHONY: demo test gate sweep-operators sweep-models sweep-large sweep-triton gpu
 
 demo: .venv/demo-installed
 	$(BIN)/lockstep converge --steps 300 --out runs/demo
@@ -24,6 +29,15 @@ sweep-models: .venv/test-installed
 
 sweep-large: .venv/test-installed
 	$(BIN)/pytest tests/sweeps/large.py
+
+sweep-triton: .venv/test-installed
+	PYTHONPATH=tests $(BIN)/pytest -p gpu.on_triton $(ON_TRITON) $(SWEEP_FLAGS)
+
+gpu: $(if $(GPU_PYTHON),,.venv/test-installed)
+	$(ON_GPU) pytest tests/gpu -m gpu -rs
+	$(ON_GPU) lockstep bench benchmarks/bert_base.py:pretrain benchmarks/bert_base.py:finetune --device cuda --amp bf16
+	$(ON_GPU) lockstep converge --device cuda --amp bf16 --backend fuse --backend reduce-overhead
+	$(ON_GPU) lockstep converge --device cuda --amp fp16
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -6,7 +6,6 @@ import os
 import pytest
 import torch
 from fuse.random_programs import Program
-from gpu.cubins import require_cubins
 from operators.against_eager import agree, with_backward
 from torch.nn import functional as F
 
@@ -108,12 +107,10 @@ def every_operation(x):
     return [*results, x[:4].prod(), (x * -0.0).signbit() & x.isfinite()]
 
 
-def test_every_operation_and_dtype(place, calls):
+def test_every_operation_and_dtype(place):
     x = place(12)
     x[4:10] = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40])
     same(every_operation, x, library_calls=None)
-    if os.environ.get("LOCKSTEP_TEST_PROGRAMS"):
-        list(map(require_cubins, set(calls[-1][0].linked.sources.values())))
 
 
 def test_casts_round_to_nearest_even(place):

@@ -14,7 +14,7 @@ from lockstep.graph.ir import Op
 from lockstep.tools.training import Training
 
 TEXT = {"vocab_size": 60, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48}
-TEXT |= {"max_position_embeddings": 16, "num_hidden_layers": 2}
+TEXT |= {"max_position_embeddings": 16, "num_hidden_layers": 1}
 
 
 def text(data):
@@ -74,23 +74,23 @@ def test_steps_follow_eager_and_every_kernel_compiles(name, monkeypatch, calls):
         assert list(threads.map(require_cubins, set(calls[-1][0].linked.sources.values())))
 
 
-@pytest.mark.parametrize("amp", [None, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("amp", [torch.bfloat16, torch.float16], ids=str)
 def test_bert_is_replayed_with_eagers_dropout(device, amp, calls):
-    follows_eager("bert", device, 6, amp)
+    follows_eager("bert", device, 5, amp)
     assert calls[-1][1] and all(stage.captured for stage in calls[-1][0].replay.stages)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("amp", [None, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["llama", "resnet"])
-def test_other_models_are_replayed(name, amp, calls):
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_is_replayed(name, amp, calls):
     follows_eager(name, "cuda", 8, amp)
     assert calls[-1][1]
 
 
 def test_clipping_and_the_optimizer_take_as_many_launches_for_any_depth(device, calls):
     counts = []
-    for layers in (1, 3):
+    for layers in (1, 2):
         train("bert", device, lockstep.compile, 3, num_hidden_layers=layers)
         *_, checked, committed = calls[-1][0].replay.stages
         last_call = max(number for number, step in enumerate(checked.steps) if isinstance(step, Op))

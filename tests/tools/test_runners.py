@@ -32,3 +32,11 @@ def test_torch_compile_is_counted_and_a_schedule_does_not_recompile_it(monkeypat
     losses, counters, _ = train("torch.compile", scheduled=True)
     assert losses == pytest.approx(train("eager", scheduled=True)[0], rel=1e-5)
     assert (counters.compiled, counters.compilations, counters.breaks) == (True, 1, 0)
+
+
+def test_reduce_overhead_asks_for_cuda_graphs_and_marks_each_step(monkeypatch):
+    asked, marks = [], []
+    monkeypatch.setattr(torch, "compile", lambda function, options: asked.append(options) or function)
+    monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: marks.append(1))
+    losses, _, _ = train(runners.runner_of_backend("reduce-overhead"))
+    assert [options["triton.cudagraphs"] for options in asked] == [True, True] and len(marks) == len(losses)

@@ -35,7 +35,7 @@ def tuned(device: Device, launch: Launch, form: KernelForm) -> KernelForm:
         if (choice := store.read(store.CODE, key)) is None:
             try:
                 choice = bytes([_fastest(device, launch, forms)])
-            except torch.OutOfMemoryError:
+            except RuntimeError:  # too little memory, or no capture
                 return form
             store.write(store.CODE, key, choice)
         _chosen[device, form] = forms[choice[0]]

@@ -1,0 +1,62 @@
+"""The order of the calls to the CUDA runtime, with that runtime mocked."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from lockstep import torch_private
+from lockstep.errors import Rerun
+from lockstep.program.gpu.device import Cuda
+
+H100 = SimpleNamespace(name="H100", major=9, minor=0, multi_processor_count=132, max_threads_per_multi_processor=2048)
+
+
+@pytest.fixture
+def runtime(monkeypatch):
+    """Logs each call. The functions keep their real signatures."""
+    log = mock.MagicMock()
+    for name in "current_stream stream graph_pool_handle mem_get_info empty_cache is_current_stream_capturing".split():  # noqa: SIM905
+        log.attach_mock(mock.create_autospec(getattr(torch.cuda, name), return_value=mock.MagicMock()), name)
+        monkeypatch.setattr(torch.cuda, name, getattr(log, name))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: H100)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: log.side)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: log.graph)
+    monkeypatch.setattr(torch_private, "stop_allocating_to_pool", log.stop_allocating)
+    return log
+
+
+def steps(log):
+    watched = ("side.wait_stream", "graph.capture_begin", "work", "graph.capture_end", "stop_allocating")
+    return [name for name, *_ in log.mock_calls if name in watched]
+
+
+def test_a_capture_waits_for_the_current_stream_and_takes_its_neighbours_pool(runtime):
+    device, beside = Cuda(torch.device("cpu")), mock.Mock()
+    assert device.capture(runtime.work, beside) is runtime.graph
+    assert steps(runtime) == ["side.wait_stream", "graph.capture_begin", "work", "graph.capture_end"]
+    runtime.graph.capture_begin.assert_called_once_with(beside.pool(), capture_error_mode="thread_local")
+    runtime.current_stream.return_value.wait_stream.assert_called_once_with(runtime.side)
+    assert (device.capability, device.resident_threads) == (90, 132 * 2048)
+
+
+def test_a_failed_capture_is_ended_and_followed_by_one_that_resets_the_generator(runtime):
+    runtime.work.side_effect = RuntimeError("not permitted")
+    runtime.stream.return_value.__exit__.return_value = False
+    with pytest.raises(RuntimeError, match="not permitted"):
+        Cuda(torch.device("cpu")).capture(runtime.work, None)
+    again = ["side.wait_stream", "graph.capture_begin", "graph.capture_end"]
+    assert steps(runtime)[2:] == ["work", "graph.capture_end", "stop_allocating", *again]
+
+
+def test_cached_memory_is_given_back_before_a_capture_is_declined(runtime):
+    runtime.mem_get_info.side_effect = [(10, 100), (50, 100), (10, 100), (10, 100)]
+    device = Cuda(torch.device("cpu"))
+    assert [device.has_room(40), device.has_room(40), runtime.empty_cache.call_count] == [True, False, 2]
+
+
+def test_a_call_inside_the_callers_own_capture_runs_eagerly(runtime):
+    runtime.is_current_stream_capturing.return_value = True
+    with pytest.raises(Rerun, match="capturing"):
+        Cuda(torch.device("cpu")).stream()
