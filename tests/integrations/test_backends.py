@@ -1,6 +1,7 @@
 """Other people's backends behind Lockstep's capture."""
 
 import importlib.util
+import shutil
 import sys
 
 import pytest
@@ -174,6 +175,20 @@ def test_a_backend_that_fails_is_named_and_the_step_runs_eagerly():
     assert not lockstep.stats(f).compiled
 
 
+def test_only_the_line_with_an_operator_that_the_backend_names_runs_eagerly():
+    def no_cosines(module, examples):
+        if any(node.target is aten.cos.default for node in module.graph.nodes):
+            raise NotImplementedError("aten::cos has no kernel")
+        return module
+
+    def f(x):
+        y = x.sin()
+        y = y.cos()
+        return y * 2
+
+    compare(lambda jit: [*map(jit(f), torch.randn(5, 3))], backend=no_cosines, graphs=2, breaks=1)
+
+
 def test_changing_a_modules_backend_needs_no_reset():
     model, x, first, second = torch.nn.Linear(3, 2), torch.randn(4, 3), Watcher(), Watcher()
     want = model(x)
@@ -185,12 +200,13 @@ def test_changing_a_modules_backend_needs_no_reset():
     assert first.runs == second.runs == 2
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 def test_inductor_trains_with_eagers_dropout_masks():
     from torch._inductor import metrics
 
     before = metrics.generated_kernel_count
     with torch._inductor.config.patch(fx_graph_cache=False):
-        compare(TRAININGS["adamw"], backend="inductor")
+        compare(TRAININGS["attention"], backend="inductor")
     assert metrics.generated_kernel_count > before
 
 

@@ -63,6 +63,16 @@ def test_a_model_trains(sizes, handed_over):
     assert stats.compiled and stats.kernels and stats.compilations == 1
 
 
+def test_a_size_that_is_used_before_its_tensor_does_not_recompile(handed_over):
+    def scenario(jit):
+        table = torch.randn(20, 3)
+        f = jit(lambda x: table[1 : x.shape[0] + 1].sin() + x)
+        return [f(torch.randn(size, 3)) for size in range(2, 12)]
+
+    both_ways(scenario)
+    assert (lockstep.stats(handed_over[-1]).compiled, lockstep.stats(handed_over[-1]).compilations) == (True, 1)
+
+
 def test_dynamo_does_not_trace_the_backward_or_a_compiled_function(handed_over):
     def scenario(jit):
         model, inner = small_model(), lockstep.compile(torch.cos)

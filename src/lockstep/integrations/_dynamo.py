@@ -25,9 +25,25 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`torch.compile(backend="lockstep")`. The options are those of `lockstep.compile`, and modes have no effect."""
+    _read_sizes_from_tensors(module)
     lines = module.code.splitlines()  # which also makes Dynamo's lazy module write its `forward`
     _point_to_source(module, lines)
     return lockstep.compile(module.forward, **(options or {}))
+
+
+def _read_sizes_from_tensors(module: torch.fx.GraphModule) -> None:
+    """Dynamo passes each size that varies as a number of its own, which capture could not tell from a setting."""
+    inputs = {node: node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")}
+    sources = {
+        str(size): (node, dim)
+        for node, example in inputs.items()
+        for dim, size in enumerate(example.shape if isinstance(example, torch.Tensor) else ())
+    }
+    with module.graph.inserting_before(next(node for node in module.graph.nodes if node not in inputs)):
+        for node, example in inputs.items():
+            if isinstance(example, torch.SymInt) and str(example) in sources:
+                node.replace_all_uses_with(module.graph.call_method("size", sources[str(example)]))
+    module.recompile()
 
 
 def _point_to_source(module: torch.fx.GraphModule, lines: Sequence[str]) -> None:

@@ -56,7 +56,9 @@ class ForeignProgram(AtenProgram):
             with torch.random.fork_rng(gpus), run.below_autograd():
                 self._compiled = backend.compile_graph(module, examples)
         except Exception as error:
-            raise Unsupported(f"the backend {self._name} raised {_first_line(error)}") from error
+            # If it names an operator, only that line need run eagerly.
+            named = (node.where for node in graph.nodes if isinstance(node, Op) and node.op.name() in str(error))
+            raise Unsupported(f"the backend {self._name} raised {_first_line(error)}", next(named, None)) from error
         if not callable(self._compiled):
             raise Unsupported(f"the backend {self._name} returned a {type(self._compiled).__name__}, not a callable")
 

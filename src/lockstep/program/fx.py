@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -17,7 +18,8 @@ from torch import fx
 from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema
-from lockstep.graph.ir import Graph, Op, Require, Scalar, Value, View, operands
+from lockstep.graph.ir import CPU, Graph, Op, Require, Scalar, Value, View, operands
+from lockstep.kernels.cpu import routines
 
 aten = torch.ops.aten
 
@@ -61,6 +63,15 @@ def to_fx(graph: Graph, inputs: Mapping[Value, tuple[int, ...]], outputs: Sequen
 
 def _in_memory_order(view: View) -> View:
     return layout.permute(view, layout.memory_order(view.strides))
+
+
+def _drawing_in_order(node: Op) -> Op:
+    """Eager fills a mask in the order of its memory, and a backend may only keep to the order of its dims."""
+    (mask,) = node.updates
+    if mask.value.device == CPU and not routines.bernoulli():  # this build of PyTorch draws in some other way
+        return node
+    blank = layout.permute(node.args[0], layout.memory_order(mask.strides))
+    return replace(node, args=(blank, *node.args[1:]), updates=(_in_memory_order(mask),))
 
 
 class _Writer:
@@ -143,6 +154,8 @@ class _Writer:
         name = schema.name_of(node.op)
         if schema.reads_grad_mode(node.op) and node.results[-1] is not None:
             raise Unsupported(f"{node.op} can't be handed to another backend for training", node.where)
+        if node.op is aten.bernoulli_.float:
+            node = _drawing_in_order(node)
         has_numbers = any(type(each) is Scalar for each in operands((node.args, tuple(node.kwargs.values()))))
         elementwise = torch.Tag.pointwise in node.op.tags and not schema.draws_random_numbers(node.op)
         in_place = node.op.namespace == "aten" and name.endswith("_") and hasattr(aten, name[:-1])
