@@ -112,7 +112,7 @@ def record(rec: TensorRecording, target: Any, /, *args: Any, **kwargs: Any) -> A
         raise Break(reason)
     runtime_numbers = takes_runtime_numbers(target)
     if target is tensor_state.set_grad:
-        traced_args = rec.variable(args[0], for_values=False), template(rec, args[1])
+        traced_args: tuple[Any, ...] = rec.variable(args[0], for_values=False), template(rec, args[1])
     else:
         traced_args = tuple([template(rec, arg, runtime_numbers) for arg in args])
     traced_kwargs = {key: template(rec, arg, runtime_numbers) for key, arg in kwargs.items()}
