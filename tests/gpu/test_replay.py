@@ -226,7 +226,7 @@ def test_a_capture_that_fails_says_so_once(device, calls, monkeypatch):
 
     def synchronising(call, stage, capturing):
         launch(call, stage, capturing)
-        call.arena[0].item()
+        call.arena[:1].sum().item()
 
     monkeypatch.setattr(programs.Call, "_launch", synchronising)
     with pytest.warns(RuntimeWarning, match="without a CUDA graph: capturing failed") as caught:

@@ -192,21 +192,17 @@ def test_only_a_result_of_data_has_its_own_version(warm):
     assert weight._version == 1
 
 
-TABLE, SEEN = torch.arange(4.0), []
-
-
-@torch.library.custom_op("lockstep_tests::remembering", mutates_args=())
-def remembering(x: torch.Tensor) -> torch.Tensor:
-    SEEN.append(x)
-    return TABLE
-
-
-remembering.register_fake(torch.empty_like)
-
-
 def test_what_a_custom_operator_keeps_is_left_alone(warm):
+    table, seen = torch.arange(4.0), []
+
+    @torch.library.custom_op("lockstep_tests::remembering", mutates_args=())
+    def remembering(x: torch.Tensor) -> torch.Tensor:
+        seen.append(x)
+        return table
+
+    remembering.register_fake(torch.empty_like)
     compiled = warm(lambda x: (remembering(x * 2).exp().view(2, 2) @ x.view(2, 2)).sum(), torch.ones(4))
-    SEEN.clear()
+    seen.clear()
     for value in (2.0, 3.0):
         compiled(torch.full((4,), value))
-    assert [x.tolist() for x in SEEN] == [[4] * 4, [6] * 4] and TABLE.tolist() == [0, 1, 2, 3]
+    assert [x.tolist() for x in seen] == [[4] * 4, [6] * 4] and table.tolist() == [0, 1, 2, 3]

@@ -112,7 +112,8 @@ def _shared(level: Sequence[Node]) -> list[list[Node]]:
     for start in range(0, len(kernels), _MOST_KERNELS):
         chosen = set(kernels[start : start + _MOST_KERNELS])
         batches.append([node for node in others if node.kernel in chosen])
-    return [*batches, *([node] for node in alone)]
+    batches += [[node] for node in alone]
+    return batches
 
 
 def _elements(node: Launch) -> int:
