@@ -10,18 +10,32 @@ import re
 import sys
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
-from lockstep.capture.steps import EACH, Ref, Step, call_template, evaluator
-from lockstep.native.ir import I32, I64, PTR, VOID, Function, Module, Reg, Variable
+from lockstep.capture.steps import DISTINCT, EACH, Ref, Step, call_template, evaluator
+from lockstep.native.ir import I1, I32, I64, PTR, VOID, Function, Module, Reg, Variable
 from lockstep.native.jit import Library
 
 # A row is: operation, test, the place of the result or of the expected value, a count, and that many operands' places.
-_TYPE, _ITEM, _ATTRIBUTE, _CONTAINS, _NOT, _CALL = range(6)
+_SAME, _ITEM, _ATTRIBUTE, _CONTAINS, _NOT, _LENGTH, _KEYS, _LIST, _TUPLE, _DISTINCT, _CALL, _TYPE = range(12)
+_DIRECT = {
+    "{0}": _SAME,
+    "{0}[{1}]": _ITEM,
+    "{1} in {0}": _CONTAINS,
+    "not {0}": _NOT,
+    "len({0})": _LENGTH,
+    "[*{0}]": _KEYS,
+    f"[{EACH}]": _LIST,
+    f"({EACH})": _TUPLE,
+    DISTINCT: _DISTINCT,
+    "type({0})": _TYPE,
+}
 _TESTS = {None: 0, "is": 1, "==": 2}
 _FALSE = 3  # the place of False, after the three roots. True follows it.
 _PY_EQ = 2
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # of 2 ** 64: multiplying by it spreads addresses over the high bits
 _TYPE_FIELD, _ITEMS_FIELD = object.__basicsize__ // 8 - 1, list.__basicsize__ // 8 - 2  # in words
 
 
@@ -34,16 +48,20 @@ class GuardTable:
         self._values: list[Any] = [*[None] * len(roots), False, True]
         self._constants: dict[int, int] = {}
         self._rows = array("i")
+        tested: set[tuple[int, ...]] = set()
         for step in guards:
-            operation, positions, constants = _plan(step.template, 0 if EACH in step.template else len(step.operands))
-            operands = step.operands if positions is None else [step.operands[position] for position in positions]
-            places = [self._place(each) for each in (*constants, *operands)]
+            operation, constants = _plan(step.template, 0 if EACH in step.template else len(step.operands))
+            places = [self._place(each) for each in (*constants, *step.operands)]
             if step.target:
                 self.places[step.target] = len(self._values)
                 self._values.append(None)
             place = self.places[step.target] if step.target else self._place(step.expected)
-            self._rows.extend((operation, _TESTS[step.test], place, len(places), *places))
-        self._address, self._walk = self._rows.buffer_info()[0], _walker()[1]
+            row = (operation, _TESTS[step.test], place, len(places), *places)
+            if row not in tested:  # guards change nothing, so one that has passed would pass again
+                tested.add(row)
+                self._rows.extend(row)
+        self._rows.append(0)  # the first operand is read even where a last row has none
+        self._count, self._address, self._walk = len(tested), self._rows.buffer_info()[0], _walker()[1]
 
     def _place(self, operand: Any) -> int:
         if type(operand) is Ref:
@@ -57,24 +75,21 @@ class GuardTable:
         values = self._values.copy()
         values[:_FALSE] = roots
         try:
-            return values if self._walk(values, self._address, self.size) else None
+            return values if self._walk(values, self._address, self._count) else None
         except Exception:
             return None
 
 
 @lru_cache(maxsize=2048)
-def _plan(template: str, count: int) -> tuple[int, Sequence[int] | None, tuple[Any, ...]]:
-    """The operation for a template, which of the step's operands it takes, and the constants that go before them."""
-    direct = {"type({0})": (_TYPE, 1), "{0}[{1}]": (_ITEM, 2), "{1} in {0}": (_CONTAINS, 2), "not {0}": (_NOT, 1)}
-    if template in direct:
-        return direct[template][0], range(direct[template][1]), ()
+def _plan(template: str, count: int) -> tuple[int, tuple[Any, ...]]:
+    """The operation for a template, and the constants that go before the step's operands."""
+    if template in _DIRECT:
+        return _DIRECT[template], ()
     if attribute := re.fullmatch(r"\{0\}\.(\w+)", template):
-        return _ATTRIBUTE, (0,), (sys.intern(attribute[1]),)
-    if template == "len({0})":
-        return _CALL, (0,), (len,)
+        return _ATTRIBUTE, (sys.intern(attribute[1]),)
     if template == call_template(count - 1) or re.fullmatch(r"\(\{1\} \S+ \{2\}\)", template):
-        return _CALL, None, ()  # an operator's function is its first operand
-    return _CALL, None, (evaluator(template, count),)
+        return _CALL, ()  # an operator's function is its first operand
+    return _CALL, (evaluator(template, count),)
 
 
 @cache
@@ -84,23 +99,20 @@ def _walker() -> tuple[Library, Callable[..., int]]:
     values, rows, steps = f.parameters
     slots, cursor = values.load(PTR, _ITEMS_FIELD), Variable(rows)
     with f.loop(0, steps):
-        row = cursor.get()
-        operation, test, place, count = (row.load(I32, position).cast("sext", I64) for position in range(4))
-        cursor.set(row.at(I32, count + 4))
-
-        def operand(position: Any) -> Reg:
-            return slots.load(PTR, row.load(I32, position + 4).cast("sext", I64))
-
+        words = cursor.get()
+        operation, test, place, count = (words.load(I32, position).cast("sext", I64) for position in range(4))
+        cursor.set(words.at(I32, count + 4))
+        row = _Row(f, slots, words.at(I32, 4), count)
         with f.when(operation.test("eq", _TYPE)):
-            _require(f, _address(operand(0).load(PTR, _TYPE_FIELD)).test("eq", _address(slots.load(PTR, place))))
+            _require(f, _identical(row.operand(0).load(PTR, _TYPE_FIELD), slots.load(PTR, place)))
         with f.when(operation.test("ne", _TYPE)):
-            result = _evaluate(f, operation, count, operand, slots)
+            result = row.evaluate(operation)
             with f.when(test.test("eq", _TESTS[None])):
                 f.call("PyList_SetItem", I32, values, place, result)
             with f.when(test.test("ne", _TESTS[None])):
                 expected = slots.load(PTR, place)
-                same = Variable(_address(result).test("eq", _address(expected)).cast("zext", I32))
-                with f.when(test.test("eq", _TESTS["=="])):
+                same = Variable(_identical(result, expected).cast("zext", I32))
+                with f.when(test.test("eq", _TESTS["=="]) & same.get().test("eq", 0)):
                     same.set(f.call("PyObject_RichCompareBool", I32, result, expected, f.constant(_PY_EQ, I32)))
                 f.call("Py_DecRef", VOID, result)
                 _require(f, same.get().test("eq", 1))
@@ -110,39 +122,90 @@ def _walker() -> tuple[Library, Callable[..., int]]:
     return library, signature(library.address("walk"))
 
 
-def _evaluate(f: Function, operation: Reg, count: Reg, operand: Callable[[Any], Reg], slots: Reg) -> Reg:
-    """A new reference to a row's result. On an error the walk stops, and ctypes raises it."""
-    first = operand(0)
-    result = Variable(first)
+@dataclass(frozen=True)
+class _Row:
+    """Writes the code for each operation, which gives a new reference. An error ends the walk, and ctypes raises it."""
 
-    def answer(truth: Reg) -> None:
-        _require(f, truth >= 0)
-        result.set(slots.load(PTR, truth.cast("sext", I64) + _FALSE))
-        f.call("Py_IncRef", VOID, result.get())
+    f: Function
+    slots: Reg
+    places: Reg
+    count: Reg
 
-    with f.when(operation.test("eq", _ITEM)):
-        result.set(f.call("PyObject_GetItem", PTR, first, operand(1)))
-    with f.when(operation.test("eq", _ATTRIBUTE)):
-        result.set(f.call("PyObject_GetAttr", PTR, operand(1), first))
-    with f.when(operation.test("eq", _CONTAINS)):
-        answer(f.call("PySequence_Contains", I32, first, operand(1)))
-    with f.when(operation.test("eq", _NOT)):
-        answer(f.call("PyObject_Not", I32, first))
-    with f.when(operation.test("eq", _CALL)):
-        args = f.call("PyTuple_New", PTR, count - 1)
-        _require(f, _address(args).test("ne", 0))
-        with f.loop(1, count) as position:
-            f.call("Py_IncRef", VOID, operand(position))
-            f.call("PyTuple_SetItem", I32, args, position - 1, operand(position))
-        result.set(f.call("PyObject_CallObject", PTR, first, args))
-        f.call("Py_DecRef", VOID, args)
-    _require(f, _address(result.get()).test("ne", 0))
-    return result.get()
+    def operand(self, position: Reg | int) -> Reg:
+        return self.slots.load(PTR, self.places.load(I32, position).cast("sext", I64))
+
+    def evaluate(self, operation: Reg) -> Reg:
+        f, first = self.f, self.operand(0)
+        cases: dict[int, Callable[[], Reg]] = {
+            _SAME: lambda: self._owned(first),
+            _ITEM: lambda: f.call("PyObject_GetItem", PTR, first, self.operand(1)),
+            _ATTRIBUTE: lambda: f.call("PyObject_GetAttr", PTR, self.operand(1), first),
+            _CONTAINS: lambda: self._boolean(f.call("PySequence_Contains", I32, first, self.operand(1))),
+            _NOT: lambda: self._boolean(f.call("PyObject_Not", I32, first)),
+            _LENGTH: lambda: self._integer(f.call("PyObject_Size", I64, first)),
+            _KEYS: lambda: f.call("PySequence_List", PTR, first),
+            _LIST: lambda: self._gathered("PyList", 0),
+            _TUPLE: lambda: self._gathered("PyTuple", 0),
+            _DISTINCT: lambda: self._integer(self._count_distinct()),
+            _CALL: self._call,
+        }
+        return _made(f, f.switch(operation, PTR, cases))
+
+    def _owned(self, value: Reg) -> Reg:
+        self.f.call("Py_IncRef", VOID, value)
+        return value
+
+    def _boolean(self, truth: Reg) -> Reg:
+        _require(self.f, truth >= 0)
+        return self._owned(self.slots.load(PTR, truth.cast("sext", I64) + _FALSE))
+
+    def _integer(self, number: Reg) -> Reg:
+        _require(self.f, number >= 0)
+        return self.f.call("PyLong_FromSsize_t", PTR, number)
+
+    def _gathered(self, kind: str, start: int) -> Reg:
+        made = _made(self.f, self.f.call(f"{kind}_New", PTR, self.count - start))
+        with self.f.loop(start, self.count) as position:
+            self.f.call(f"{kind}_SetItem", I32, made, position - start, self._owned(self.operand(position)))
+        return made
+
+    def _call(self) -> Reg:
+        args = self._gathered("PyTuple", 1)
+        result = self.f.call("PyObject_CallObject", PTR, self.operand(0), args)
+        self.f.call("Py_DecRef", VOID, args)
+        return result
+
+    def _count_distinct(self) -> Reg:
+        """Puts the operands' addresses in an open hash table that stays at most half full."""
+        f = self.f
+        shift = f.call("llvm.ctlz.i64", I64, self.count * 2, f.constant(0, I1))
+        size = f.constant(1) << (f.constant(64) - shift)
+        table, distinct = _made(f, f.call("PyMem_Calloc", PTR, size, f.constant(8))), Variable(f.constant(0))
+        with f.loop(0, self.count) as position:
+            address = _address(self.operand(position))
+            slot = Variable((address * _GOLDEN_RATIO) >> shift)
+            with f.forever() as settled:
+                occupant = table.load(I64, slot.get())
+                f.exit_unless(occupant.test("ne", 0) & occupant.test("ne", address), settled)
+                slot.set((slot.get() + 1) & (size - 1))
+            distinct.set(distinct.get() + occupant.test("eq", 0).cast("zext", I64))
+            table.store(address, slot.get())
+        f.call("PyMem_Free", VOID, table)
+        return distinct.get()
 
 
 def _require(f: Function, condition: Reg) -> None:
     with f.when(~condition):
         f.leave(0)
+
+
+def _made(f: Function, pointer: Reg) -> Reg:
+    _require(f, _address(pointer).test("ne", 0))
+    return pointer
+
+
+def _identical(first: Reg, second: Reg) -> Reg:
+    return _address(first).test("eq", _address(second))
 
 
 def _address(pointer: Reg) -> Reg:

@@ -15,7 +15,7 @@ from lockstep.capture.interpreter.primitives import NULL
 from lockstep.capture.rebuild import Builder, Unbuildable
 from lockstep.capture.recording import Effect, Recording
 from lockstep.capture.script import Script
-from lockstep.capture.steps import EACH, Ref, Step
+from lockstep.capture.steps import DISTINCT, Ref, Step
 from lockstep.errors import Location
 
 
@@ -146,7 +146,7 @@ def _guard_distinct(rec: Recording) -> None:
     for kind, group in groups.items():
         operands = tuple(group.values())
         if len(operands) > 1 and any(type(operand) is Ref for operand in operands):
-            step = Step(f"len({{{{*map(id, ({EACH}))}}}})", operands, test="==", expected=len(operands))
+            step = Step(DISTINCT, operands, test="==", expected=len(operands))
             step.explain = _Aliased(kind.__name__, operands)
             rec.script.guards.append(step)
 

@@ -14,6 +14,7 @@ from lockstep.errors import Location
 
 MISS: Any = Sentinel("MISS")
 EACH = "{each}"  # in a template, stands for all the operands
+DISTINCT = f"len({{{{*map(id, ({EACH}))}}}})"  # the template for how many different objects the operands are
 
 
 def underlying(view: Any) -> Any:

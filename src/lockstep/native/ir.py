@@ -6,7 +6,7 @@ Integers are signed unless a method says otherwise. An operation on a vector and
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -265,6 +265,20 @@ class Function:
         self.write(f"br {condition}, label %{body}, label %{after}\n{body}:")
         yield
         self.write(f"br label %{after}\n{after}:")
+
+    def switch(self, choice: Reg, returns: Type, cases: Mapping[int, Callable[[], Reg]]) -> Reg:
+        """The result of the case that `choice` names. There must be one."""
+        labels, other, after = [self._fresh("case") for _ in cases], self._fresh("dead"), self._fresh("after")
+        result = self.stack(returns)
+        targets = " ".join(
+            f"{choice.like(number)}, label %{label}" for number, label in zip(cases, labels, strict=True)
+        )
+        self.write(f"switch {choice}, label %{other} [{targets}]\n{other}:\nunreachable")
+        for label, case in zip(labels, cases.values(), strict=True):
+            self.write(f"{label}:")
+            self.write(f"store {case()}, {result}\nbr label %{after}")
+        self.write(f"{after}:")
+        return self.emit(returns, f"load {returns}, {result}")
 
     @contextmanager
     def forever(self) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from lockstep.trace.ir import TensorType
 
 OVERLAP = "a tensor that the step writes in place shares memory with another of its inputs"
 
-_REQUIRES_GRAD = ctypes.py_object("requires_grad")
+_REQUIRES_GRAD, _IS_LEAF = ctypes.py_object("requires_grad"), ctypes.py_object("is_leaf")
 
 
 def int64_array(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
@@ -26,28 +26,24 @@ def int64_array(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
 
 
 class TensorChecker:
-    """Compares a list of plain, strided tensors with `types`. Returns the index of the first that differs, or -1.
+    """Compares a list of plain, strided tensors with `types` and `leaves`. Returns the first index that differs, or -1.
 
     A tensor whose memory doesn't hold its values, such as a lazy conjugate, always differs. So does one made in
     inference mode, unless its entry in `inference` allows that.
     """
 
-    def __init__(self, types: Sequence[TensorType], inference: Sequence[bool]) -> None:
+    def __init__(self, types: Sequence[TensorType], leaves: Sequence[bool], inference: Sequence[bool]) -> None:
         words, tracked = [len(types)], torch_private.tracking_bit()
-        for kind, allowed in zip(types, inference, strict=True):
+        for kind, leaf, allowed in zip(types, leaves, inference, strict=True):
             device = kind.device
-            words += [
-                0 if allowed else tracked,
-                id(kind.requires_grad),
-                dtype_code(kind.dtype),
-                _device_code(device.type),
-            ]
-            words += [-1 if device.index is None else device.index, len(kind.shape), *kind.shape, *kind.strides]
+            words += [0 if allowed else tracked, kind.requires_grad or not leaf, id(kind.requires_grad), id(leaf)]
+            words += [dtype_code(kind.dtype), _device_code(device.type), -1 if device.index is None else device.index]
+            words += [len(kind.shape), *kind.shape, *kind.strides]
         self._expected = int64_array(words)
         self._check = _routines()["check"]
 
     def __call__(self, tensors: list[torch.Tensor]) -> int:
-        return self._check(ctypes.py_object(tensors), self._expected, _REQUIRES_GRAD)
+        return self._check(ctypes.py_object(tensors), self._expected, _REQUIRES_GRAD, _IS_LEAF)
 
 
 class Binder:
@@ -97,18 +93,35 @@ def _handle_offset() -> int:
     raise Unsupported("this build of PyTorch lays out its tensors in an unknown way")
 
 
-@cache
-def _keys_offset() -> int:
-    """Where a tensor's implementation keeps its dispatch keys, which the C interface doesn't give."""
-    plain = torch.empty(0, dtype=torch.complex64, device="cpu")
+def _field_offset(matches: Callable[[Callable[[torch.Tensor], int]], bool]) -> int:
+    """The first word of a tensor's implementation that `matches`, which is given a function to read it."""
+
+    def read(offset: int, tensor: torch.Tensor) -> int:
+        return ctypes.c_uint64.from_address(torch_private.implementation_address(tensor) + offset).value
+
     for offset in range(0, 192, 8):
-        if all(
-            ctypes.c_uint64.from_address(torch_private.implementation_address(each) + offset).value
-            == torch_private.dispatch_bits(each)
-            for each in (plain, plain.conj())
-        ):
+        if matches(partial(read, offset)):
             return offset
     raise Unsupported("this build of PyTorch lays out its tensors in an unknown way")
+
+
+@cache
+def _keys_offset() -> int:
+    """Where the dispatch keys are, which the C interface doesn't give."""
+    plain = torch.empty(0, dtype=torch.complex64, device="cpu")
+    return _field_offset(lambda read: all(read(t) == torch_private.dispatch_bits(t) for t in (plain, plain.conj())))
+
+
+@cache
+def _autograd_offset() -> int:
+    """Where the pointer to autograd's record is. A tensor with none is a leaf that doesn't require grad."""
+
+    def is_set_by_autograd(read: Callable[[torch.Tensor], int]) -> bool:
+        tensor = torch.empty(0, dtype=torch.float32, device="cpu")
+        return read(tensor) == 0 and read(tensor.requires_grad_()) != 0
+
+    with torch.inference_mode(False):
+        return _field_offset(is_set_by_autograd)
 
 
 def _getter(f: Function, tensor: Reg, failed: Reg) -> Callable[[str, Type], Reg]:
@@ -123,24 +136,27 @@ def _getter(f: Function, tensor: Reg, failed: Reg) -> Callable[[str, Type], Reg]
 
 
 def _write_check(module: Module) -> None:
-    f = module.function("check", I64, PTR, PTR, PTR)
-    tensors, expected, requires_grad = f.parameters
+    f = module.function("check", I64, PTR, PTR, PTR, PTR)
+    tensors, expected, *flags = f.parameters
     cursor = Variable(expected.at(I64, 1))
     with f.loop(0, expected.load(I64)) as index:
         tensor, record = f.call("PyList_GetItem", PTR, tensors, index), cursor.get()
-        get = _getter(f, tensor, index)
-        flag = f.call("PyObject_GetAttr", PTR, tensor, requires_grad)
-        f.call("Py_DecRef", VOID, flag)
-        keys = tensor.at(I8, _handle_offset()).load(PTR).at(I8, _keys_offset()).load(I64)
-        required = record.load(I64)
+        get, implementation = _getter(f, tensor, index), tensor.at(I8, _handle_offset()).load(PTR)
+        keys, required = implementation.at(I8, _keys_offset()).load(I64), record.load(I64)
         with f.when((keys & (required | torch_private.lazy_bits())).test("ne", required)):
             f.leave(index)
+        with f.when((implementation.at(I8, _autograd_offset()).load(I64) | record.load(I64, 1)).test("ne", 0)):
+            for position, name in enumerate(flags, 2):
+                flag = f.call("PyObject_GetAttr", PTR, tensor, name)
+                f.call("Py_DecRef", VOID, flag)
+                with f.when(flag.cast("ptrtoint", I64).test("ne", record.load(I64, position))):
+                    f.leave(index)
         dims = get("dim", I64)
         codes = [get(what, I32).cast("sext", I64) for what in ("dtype", "device_type", "device_index")]
-        for position, found in enumerate([flag.cast("ptrtoint", I64), *codes, dims], 1):
+        for position, found in enumerate([*codes, dims], 4):
             with f.when(found.test("ne", record.load(I64, position))):
                 f.leave(index)
-        wanted = record.at(I64, 6)
+        wanted = record.at(I64, 8)
         for what in ("sizes", "strides"):
             numbers = get(what, PTR)
             with f.loop(0, dims) as dim, f.when(numbers.load(I64, dim).test("ne", wanted.load(I64, dim))):

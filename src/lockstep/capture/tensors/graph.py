@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ from lockstep.trace.ir import Backend, Call, Check, NumberVar, Program, TensorTy
 from lockstep.trace.text import format_trace
 
 _MOST_CALLS_AVOIDED = 200  # beyond this, a break for each call is worse than running the segment eagerly
-_is_leaf = attrgetter("is_leaf")
 
 
 SIZES_VARY: Lesson = None, "some sizes vary"
@@ -46,19 +44,13 @@ class InputGuard:
         self.refs, self.expected, self.inference = refs, expected, inference
         self.varying = [position for position, (_, _, dims) in enumerate(expected) if dims]
         self.fixed = [position for position, (_, _, dims) in enumerate(expected) if not dims]
-        self.differentiable = [position for position in self.fixed if expected[position][0].requires_grad]
-        self.leaves = [expected[position][1] for position in self.differentiable]
-        types, allowed = [expected[each][0] for each in self.fixed], [inference[each] for each in self.fixed]
-        self.first_difference = _type_checker(types, allowed)
-        self.types_suffice = not (self.varying or self.leaves)
+        types, leaves = [expected[each][0] for each in self.fixed], [expected[each][1] for each in self.fixed]
+        self.first_difference = _type_checker(types, leaves, [inference[each] for each in self.fixed])
 
     def __call__(self, tensors: list[torch.Tensor]) -> bool:
-        at = tensors.__getitem__
-        if self.varying and any(self._change(position, at(position)) for position in self.varying):
+        if any(self._change(position, tensors[position]) for position in self.varying):
             return False
-        if self.first_difference([*map(at, self.fixed)] if self.varying else tensors) >= 0:
-            return False
-        return not self.leaves or [*map(_is_leaf, map(at, self.differentiable))] == self.leaves
+        return self.first_difference([*map(tensors.__getitem__, self.fixed)]) < 0
 
     def _change(self, position: int, tensor: torch.Tensor) -> tuple[str, Any, Any] | None:
         """The first attribute that differs, with its old and new values."""
@@ -98,18 +90,20 @@ def _resized(kind: TensorType, shape: Sequence[int]) -> list[int]:
     return [dim for dim, size in enumerate(shape) if size != kind.shape[dim]]
 
 
-def _type_checker(types: Sequence[TensorType], inference: Sequence[bool]) -> Callable[[list[torch.Tensor]], int]:
+def _type_checker(
+    types: Sequence[TensorType], leaves: Sequence[bool], inference: Sequence[bool]
+) -> Callable[[list[torch.Tensor]], int]:
     from lockstep.native.tensors import TensorChecker
 
     def in_python(tensors: list[torch.Tensor]) -> int:
         same = (
-            is_ordinary(tensor) and TensorType.of(tensor) == kind and (allowed or not tensor.is_inference())
-            for tensor, kind, allowed in zip(tensors, types, inference, strict=True)
+            is_ordinary(t) and TensorType.of(t) == kind and t.is_leaf == leaf and (allowed or not t.is_inference())
+            for t, kind, leaf, allowed in zip(tensors, types, leaves, inference, strict=True)
         )
         return next((position for position, matches in enumerate(same) if not matches), -1)
 
     try:
-        return TensorChecker(types, inference).__call__  # a bound method is quicker to call than an object
+        return TensorChecker(types, leaves, inference).__call__  # a bound method is quicker to call than an object
     except Unsupported:
         return in_python
 

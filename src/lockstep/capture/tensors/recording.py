@@ -244,7 +244,7 @@ class TensorRecording(NumberRecording):
         if refs:
             expected = [(var.type, leaf, self.varying_inputs.get(var, ())) for _, var, leaf in self.inputs]
             guard = InputGuard(refs, expected, [tensor.is_inference() for tensor, _, _ in self.inputs])
-            if guard.types_suffice:
+            if not guard.varying:
                 self.expect("{0}({1})", (guard.first_difference, tensors), -1, test="==", explain=guard.explain)
             else:
                 self.expect("{0}({1})", (guard, tensors), True, explain=guard.explain)
