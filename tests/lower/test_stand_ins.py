@@ -1,9 +1,12 @@
 """Stand-ins have no data, on CUDA builds of PyTorch and on CPU builds, which lack a function for that."""
 
+import gc
+
 import pytest
 import torch
 
 import lockstep
+from lockstep.graph.layout import new_dense
 from lockstep.lower.stand_ins import NO_DATA, StandIns
 from lockstep.torch_private import UNREADABLE
 from lockstep.trace.ir import TensorType
@@ -29,3 +32,17 @@ def test_a_step_compiles(dynamic):
     for _ in range(3):
         step(x)
     assert weight.grad.tolist() == [9, 15, 21] and lockstep.stats(step).kernels
+
+
+def test_finding_a_results_shape_leaves_no_tensor_for_the_collector():
+    """They are as large as the step's own, and collection is rare while compiling."""
+    images, weight = new_dense(torch.float32, (2, 3, 17, 19)), new_dense(torch.float32, (4, 3, 1, 1))
+    arguments = (images, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+    gc.collect()
+    gc.disable()
+    try:
+        outcome = StandIns().outcome(torch.ops.aten.convolution.default, arguments, {})
+        left = [each for each in gc.get_objects(0) if type(each) is torch.Tensor]
+    finally:
+        gc.enable()
+    assert outcome.returned.shape == (2, 4, 17, 19) and not left

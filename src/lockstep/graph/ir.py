@@ -6,7 +6,7 @@ strides, so view operators leave no node behind and a write in place is a new va
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple, Protocol
@@ -166,3 +166,9 @@ def operands(nested: Any) -> Iterator[View | Scalar]:
             yield part
         elif kind is list or kind is tuple:
             yield from operands(part)
+
+
+def mapped(nested: Any, change: Callable[[Any], Any]) -> Any:
+    """Lists and tuples nested in the same way, with every other part changed."""
+    kind = type(nested)
+    return kind([mapped(part, change) for part in nested]) if kind is list or kind is tuple else change(nested)

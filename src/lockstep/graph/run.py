@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from lockstep.errors import Rerun
 from lockstep.graph import randomness, schema
-from lockstep.graph.ir import Op, Scalar, Value, View
+from lockstep.graph.ir import Op, Scalar, Value, View, mapped
 from lockstep.trace.ir import Mode
 from lockstep.trace.replay import in_mode
 
@@ -32,14 +33,15 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
             return tensor_of(next(updates)).copy_(tensor_of(part))
         if kind is View:
             return _own_copy(tensor_of, part) if foreign else tensor_of(part)
-        if kind is Scalar:
-            return tensor_of(View(part.value, (), ())).item()
-        return [realise(item, written) for item in part] if kind is list else part
+        return tensor_of(View(part.value, (), ())).item() if kind is Scalar else part
+
+    def argument(name: str, nested: Any) -> Any:
+        return mapped(nested, partial(realise, written=name in written))
 
     written = schema.written_names(node.op, node.args, node.kwargs)
     names = list(schema.positions(node.op))
-    args = [realise(part, name in written) for name, part in zip(names, node.args, strict=False)]
-    kwargs = {name: realise(node.kwargs[name], name in written) for name in names if name in node.kwargs}
+    args = list(map(argument, names, node.args))
+    kwargs = {name: argument(name, node.kwargs[name]) for name in names if name in node.kwargs}
     if schema.sees_storage(node.op):  # a value shares its storage with others, so this one is given its own
         args[0] = _own_copy(tensor_of, node.args[0])
     try:

@@ -15,7 +15,7 @@ import torch
 from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema
-from lockstep.graph.ir import CPU, NUMBER_DTYPES, Scalar, Value, View, operands
+from lockstep.graph.ir import CPU, NUMBER_DTYPES, Scalar, Value, View, mapped, operands
 from lockstep.torch_private import Operator
 
 _WORTH_SKIPPING = 1 << 19  # elements from which running the kernel costs more than a meta kernel does
@@ -120,17 +120,13 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
             size, where = layout.span(part.shape, part.strides), "meta" if on_meta else part.value.device
             given.append(torch.zeros(size, dtype=part.dtype, device=where).as_strided(part.shape, part.strides))
             return given[-1]
-        if type(part) is Scalar:
-            return NUMBER_EXAMPLES[part.value.dtype]
-        return type(part)(map(example, part)) if type(part) in (list, tuple) else part
+        return NUMBER_EXAMPLES[part.value.dtype] if type(part) is Scalar else part
 
     def fresh(tensor: torch.Tensor) -> Fresh:
         require_plain(tensor.dtype, tensor.layout)
         return Fresh(tuple(tensor.shape), tensor.stride(), tensor.dtype, device if on_meta else tensor.device)
 
     def describe(item: Any) -> Any:
-        if type(item) in (list, tuple):
-            return type(item)(map(describe, item))
         if not isinstance(item, torch.Tensor):
             return item
         for position, tensor in enumerate(written):
@@ -142,7 +138,7 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
         given.append(item)
         return described
 
-    args, kwargs = example(args), {name: example(part) for name, part in kwargs.items()}
+    args, kwargs = mapped(args, example), {name: mapped(part, example) for name, part in kwargs.items()}
     if on_meta and "device" in schema.positions(op):
         kwargs["device"] = torch.device("meta")
     written = schema.written_arguments(op, args, kwargs)
@@ -150,7 +146,7 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
     returned = op(*args, **kwargs)
     if any(0 < size < tensor.untyped_storage().nbytes() for size, tensor in zip(room, written, strict=True)):
         raise Unsupported(f"{op} enlarges a tensor that it writes to")  # in a program, over its neighbours in memory
-    return Outcome(describe(returned), tuple(map(fresh, written)))
+    return Outcome(mapped(returned, describe), tuple(map(fresh, written)))
 
 
 def require_plain(dtype: torch.dtype, layout: torch.layout = torch.strided) -> None:

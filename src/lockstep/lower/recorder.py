@@ -12,7 +12,7 @@ import torch
 from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph import schema
-from lockstep.graph.ir import Op, View
+from lockstep.graph.ir import Op, View, mapped
 from lockstep.lower import foreach, pairs
 from lockstep.lower.builder import GraphBuilder
 from lockstep.lower.numbers import Symbol, scalar_of
@@ -125,15 +125,13 @@ class Recorder(torch_private.DispatchMode):
 
         def make(item: Any) -> Any:
             kind = type(item)
-            if kind is list or kind is tuple:
-                return kind(map(make, item))
             if kind is Fresh:
                 results.append(view := item.new_view())
                 return self.stand_ins.create(view)
             results.append(None)
             return written[item.position] if kind is Written else item
 
-        returned = make(outcome.returned)
+        returned = mapped(outcome.returned, make)
         self.builder.add(Op(op, operands, named, tuple(results), updates, self.builder.where))
         for tensor, target, update in zip(written, targets, updates, strict=True):
             self.builder.write(self.stand_ins.memory(tensor), target, update)

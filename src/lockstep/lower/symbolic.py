@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema, sizes
-from lockstep.graph.ir import Scalar, View
+from lockstep.graph.ir import Scalar, View, mapped
 from lockstep.graph.signature import Pattern, Signature
 from lockstep.graph.sizes import Size
 from lockstep.lower.probe import NUMBER_EXAMPLES, Fresh, Outcome, Written, signature_of
@@ -136,7 +136,7 @@ class SymbolicStandIns(StandIns):
 
     def _find(self, op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Outcome:
         """Eager's kernel says what happens at the recorded sizes, and the fake one must give formulas that agree."""
-        recorded = _mapped(args, _at_hints), {name: _mapped(part, _at_hints) for name, part in kwargs.items()}
+        recorded = mapped(args, _at_hints), {name: mapped(part, _at_hints) for name, part in kwargs.items()}
         outcome = super().outcome(op, *recorded)
         if signature_of(recorded[0]) == signature_of(args) and signature_of(list(recorded[1].values())) == signature_of(
             list(kwargs.values())
@@ -158,14 +158,10 @@ class SymbolicStandIns(StandIns):
                 raise Unsupported(f"PyTorch's formula for the size of what {op} returns is wrong")
             return Fresh(shape, _strides_like(shape, strides, expected), expected.dtype, expected.device)
 
-        args, kwargs = _mapped(args, fake), {name: _mapped(part, fake) for name, part in kwargs.items()}
+        args, kwargs = mapped(args, fake), {name: mapped(part, fake) for name, part in kwargs.items()}
         returned = self.run_view(op, args, kwargs)
         written = tuple(map(formulas, outcome.written, schema.written_arguments(op, args, kwargs)))
         return Outcome(formulas(outcome.returned, returned), written)
-
-
-def _mapped(part: Any, change: Callable[[Any], Any]) -> Any:
-    return type(part)(_mapped(item, change) for item in part) if type(part) in (list, tuple) else change(part)
 
 
 def _at_hints(part: Any) -> Any:

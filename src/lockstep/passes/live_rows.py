@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lockstep.graph import layout, schema
-from lockstep.graph.ir import Graph, Live, Node, Op, Value, View, operands
+from lockstep.graph.ir import Graph, Live, Node, Op, Value, View, mapped, operands
 from lockstep.graph.loops import Partition
 from lockstep.graph.sizes import Undecided, hint, quotient
 from lockstep.passes import row_wise
@@ -277,7 +277,7 @@ class _Rewrite:
 
 def _reading(node: Op, change: Callable[[View], View]) -> Op:
     def changed(part: Any) -> Any:
-        kind = type(part)
-        return change(part) if kind is View else kind(map(changed, part)) if kind in (list, tuple) else part
+        return change(part) if type(part) is View else part
 
-    return replace(node, args=changed(node.args), kwargs={name: changed(part) for name, part in node.kwargs.items()})
+    kwargs = {name: mapped(part, changed) for name, part in node.kwargs.items()}
+    return replace(node, args=mapped(node.args, changed), kwargs=kwargs)

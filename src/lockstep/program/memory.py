@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import mmap
 import threading
 from contextlib import suppress
@@ -82,5 +83,6 @@ class ResultPool:
 
 def return_freed_pages() -> None:
     """The C library keeps what the recorded steps and the compiler freed, and compiled steps will not reuse it."""
+    gc.collect(1)  # their tensors may be in reference cycles, which are all recent
     with suppress(AttributeError, OSError, TypeError):  # only glibc has this
         ctypes.CDLL(None).malloc_trim(0)

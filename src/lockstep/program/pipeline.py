@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import time
 from collections.abc import Callable
@@ -42,10 +41,9 @@ PASSES: tuple[Pass, ...] = (prune, accumulate_products, scatter_in_place, prune,
 
 def compile_through_cache(trace: Trace) -> Program:
     """The `fuse` backend. A trace whose backward is called later is always lowered, to build its autograd nodes."""
-    gc.collect(1)  # a recording's tensors may be in reference cycles, which are all recent
+    return_freed_pages()
     slot = Slot(trace, routines.vector_bits(), bool(routines.bernoulli()))
     if (stored := _timed(slot.load)) is not None:
-        return_freed_pages()
         return _assemble(stored, stored.graph)
 
     def compile_and_keep(lowered: Lowered) -> Program:
