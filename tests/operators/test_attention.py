@@ -82,12 +82,26 @@ def returning_weights(query, key, value):
     return weights @ value, weights
 
 
+REUSING_SCORES = [
+    lambda q, k, v: (p := (q @ k.mT).softmax(-1)) @ p,
+    lambda q, k, v: (s := q @ k.mT).softmax(-1) @ s,
+    lambda q, k, v: ((s := q @ k.mT) + s[..., :1, :]).softmax(-1) @ v,
+    lambda q, k, v: ((s := q @ k.mT) + s.detach()).softmax(-1) @ v,
+]
+
+
+@pytest.mark.parametrize("function", REUSING_SCORES)
+def test_scores_that_are_also_an_operand_are_kept_with_no_backward_too(function):
+    agree(function, *(each.detach() for each in heads(16, 16)), library_calls=None)
+
+
 @pytest.mark.parametrize(
     "function",
     [
         returning_weights,
         lambda q, k, v: by_hand(q, k, v, softmax=lambda scores, _: scores.softmax(-2)),
         lambda q, k, v: (q @ k.mT).softmax(-1).mT @ v,
+        *REUSING_SCORES,
     ],
 )
 def test_what_only_looks_like_attention_is_left_alone(function):

@@ -140,3 +140,16 @@ def test_many_logits_are_never_in_memory_together(share_ignored):
     with programs() as graphs:
         agree(step, *(tensor.requires_grad_() for tensor in floats), labels, library_calls=3 * 4)
     assert plan_memory(in_chunks(graphs[0])).arena_bytes < 0.4 * rows * classes * 4
+
+
+def test_byte_labels_are_not_mistaken_for_the_ignored_one():
+    *floats, labels = arguments(0, classes=256)
+    labels[:9] = -100 % 256
+    assert live_products(step_with(SKIPPING["linear"]), *floats, labels.to(torch.uint8)) == 3
+
+
+def test_an_operator_that_reads_beyond_its_view_gets_every_row():
+    def first_rows(x, weight):
+        return torch.as_strided_copy((x @ weight)[:, 0], (3, 4), (4, 1))
+
+    assert live_products(first_rows, torch.randn(3, 8, 4), torch.randn(4, 4)) == 0

@@ -33,3 +33,10 @@ def test_a_base_that_is_still_needed_is_copied():
         return y, before
 
     agree(shift, torch.randn(8, 20))
+
+
+def test_small_terms_are_summed_before_they_meet_a_large_one():
+    def count(totals, hits):
+        return totals * 0.999 + torch.zeros_like(totals).index_add(0, hits, torch.ones(hits.shape))
+
+    agree(count, torch.full((4,), 2e7), torch.zeros(100_000, dtype=torch.int64))

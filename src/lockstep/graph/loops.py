@@ -120,6 +120,7 @@ class Scatter:
 
     combine: str | None
     target: View
+    regroups: bool = False  # whether its terms may be added to something else one by one, and not as their sum
 
     def text(self, names: Names) -> str:
         return f"Scatter({self.combine or 'overwrite'}, {names.text(self.target)})"

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema
 from lockstep.graph.ir import Graph, Live, Node, Op, Require, Scalar, Value, View
 from lockstep.graph.loops import POSITION, Attention, Check, Loop, Matmul, with_views
@@ -29,6 +30,8 @@ def decompose(graph: Graph, keep: Collection[str] = (), abilities: Abilities = B
             continue
         node = replace(node, args=state.rename(node.args), kwargs={k: state.rename(v) for k, v in node.kwargs.items()})
         if schema.name_of(node.op) in keep or not state.expand(node):
+            if node.live:
+                raise Unsupported(f"{node.op} would run on rows that were skipped", node.where)
             state.nodes.append(node)
     updates = {target: state.same.get(value, value) for target, value in graph.updates.items()}
     return replace(graph, nodes=tuple(state.nodes), updates=updates, outputs=state.rename(graph.outputs))

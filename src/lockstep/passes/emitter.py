@@ -79,7 +79,9 @@ class Emitter:
         view = View(Value(self.dtype, self.out.value.size), *self.out[1:])
         return view if term is None else self.store(term, view)
 
-    def scatter(self, target: View, source: Term, shift: Term | None = None, combine: str | None = None) -> Value:
+    def scatter(
+        self, target: View, source: Term, shift: Term | None = None, combine: str | None = None, regroups: bool = False
+    ) -> Value:
         """Write into `target`, whose value must come from `fresh` or an earlier scatter, and return the new value."""
         order = layout.memory_order(target.strides) if shift is None else range(len(target.shape))
         if combine is not None and target.dtype in (torch.float16, torch.bfloat16):
@@ -87,7 +89,7 @@ class Emitter:
         terms = (source.to(target.dtype), shift or constant(0, torch.int64))
         body = tuple(term.expand(target.shape).walk(order) for term in terms)
         result = Value(target.dtype, target.value.size)
-        action = Scatter(combine, loops.uniform_or(layout.walk(target, order)))
+        action = Scatter(combine, loops.uniform_or(layout.walk(target, order)), regroups)
         self.nodes.append(Loop(action, target.numel, body, result, self.where))
         return result
 

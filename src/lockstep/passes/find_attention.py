@@ -104,8 +104,10 @@ class _Match:
         forward = self._forward(softmax)
         if slope := links.reader(softmax, "_softmax_backward_data", 1):
             self._backward(forward, slope)
+        still_read = {value for nodes in self.replacements.values() for node in nodes for value in node.reads}
         for node in self.hidden:
             value = _made(node).value
+            _need(value not in still_read)  # as when the scores are also the bias, or the values
             _need(value not in links.escaping and all(reader in self.replacements for reader in links.readers[value]))
             _need(_made(node).dtype is weights.dtype and _made(node).shape[-2:] == self.shape[2:])
             _need(value.size == weights.numel)

@@ -51,7 +51,8 @@ class _Labelled(NamedTuple):
         return None
 
     def skipped(self, emit: Callable[..., View]) -> View:
-        return emit(aten.eq.Scalar, layout.new_dense(torch.bool, (self.rows,)), self.labels, self.ignored)
+        labels = emit(aten._to_copy.default, layout.new_dense(torch.int64, (self.rows,)), self.labels)  # or -100 wraps
+        return emit(aten.eq.Scalar, layout.new_dense(torch.bool, (self.rows,)), labels, self.ignored)
 
 
 class _OneToken(NamedTuple):
@@ -172,7 +173,7 @@ class _Region:
 
     def _only_live_rows_are_read(self, value: Value) -> bool:
         for reader in self.readers[value]:
-            if not isinstance(reader, Op):
+            if not isinstance(reader, Op) or schema.sees_storage(reader.op):
                 return False
             views = [view for view in operands((reader.args, tuple(reader.kwargs.values()))) if view.value is value]
             if reader in self.roles or self.choice.is_loss(reader):

@@ -13,7 +13,8 @@ from lockstep.graph.loops import POSITION, STORE, Apply, Const, Expr, Loop, Scat
 def scatter_in_place(graph: Graph) -> Graph:
     """Turns `x + scatter_add(zeros)` into `scatter_add(x)`, and drops the copy of a base that nothing else reads.
 
-    The first is the gradient of a tied embedding, which then needs no dense table of zeros.
+    The first is for the gradient of a tied embedding, which then needs no dense table of zeros. In a user's own sum,
+    such as a running count, each term could be lost in rounding against `x`.
     """
     readers = Counter(value for node in graph.nodes for value in set(node.reads))
     shared = graph.given | graph.escaping | {POSITION}
@@ -29,12 +30,12 @@ def scatter_in_place(graph: Graph) -> Graph:
 
     def onto(scatter: Loop, base: Value, result: Value | None) -> Loop:
         assert isinstance(scatter.action, Scatter)
-        action = Scatter(scatter.action.combine, scatter.action.target._replace(value=base))
+        action = replace(scatter.action, target=scatter.action.target._replace(value=base))
         return Loop(action, scatter.size, scatter.body, result, scatter.where)
 
     def adds_to_zeros(value: Value | None) -> bool:
         action = producers[value].action if value in producers else None
-        if not isinstance(action, Scatter) or action.combine != "add":
+        if not isinstance(action, Scatter) or not action.regroups:
             return False
         return stored(action.target.value) == Const.of(0, action.target.dtype)
 

@@ -12,6 +12,7 @@ from lockstep.cache.programs import Slot
 from lockstep.errors import Unsupported
 from lockstep.fuse.fusion import fuse
 from lockstep.fuse.masks import pack_masks
+from lockstep.graph.check import checked
 from lockstep.graph.ir import CPU, Graph
 from lockstep.graph.sizes import Undecided
 from lockstep.kernels.cpu import routines
@@ -36,6 +37,7 @@ T = TypeVar("T")
 
 _log = logging.getLogger("lockstep.compile")
 
+OPERATOR_PASSES: tuple[Pass, ...] = (skip_dead_rows, keep_rows_sparse)
 PASSES: tuple[Pass, ...] = (prune, accumulate_products, scatter_in_place, prune, inline, prune, fuse, pack_masks)
 
 
@@ -108,8 +110,10 @@ def _laid_out(lowered: Lowered) -> Lowered:
 
 def _optimise(lowered: Lowered) -> Graph:
     draws_masks = routines.bernoulli() is not None
-    graph = _timed(find_attention, drop_templates(lowered.graph), draws_masks)
-    graph = _timed(keep_rows_sparse, _timed(skip_dead_rows, graph))
+    graph = drop_templates(lowered.graph)
+    graph = checked(graph, _timed(find_attention, graph, draws_masks))
+    for each in OPERATOR_PASSES:
+        graph = checked(graph, _timed(each, graph))
     graph = _timed(decompose, graph, () if draws_masks else ("bernoulli_", "bernoulli"), routines.abilities())
     for each in PASSES:
         graph = _timed(each, graph)

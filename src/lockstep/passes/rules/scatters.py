@@ -28,7 +28,7 @@ def _embedding_backward(out: Emitter, grad: Term, ids: Term, rows: int, padding:
     target, shift = indexed(out, running_total(out, constant(0, out.dtype)), [ids], wraps=False)
     if padding >= 0:
         grad = where(ids.to(torch.int64).eq(padding).place(range(ids.ndim), grad.ndim), 0, grad)
-    return out.filled(out.scatter(target, grad, shift, "add"))
+    return out.filled(out.scatter(target, grad, shift, "add", regroups=True))
 
 
 @rule("index_put", "_index_put_impl", "_unsafe_index_put")
