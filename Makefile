@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SWEEP := LOCKSTEP_STRICT=1 LOCKSTEP_CACHE_MB=0 PYTHONPATH=tests $(BIN)/python -m
-ON_GPU = PYTHONPATH=src $(or $(GPU_PYTHON),$(BIN)/python) -m
+ON_GPU = PYTHONPATH=src LOCKSTEP_CACHE_DIR=runs/cache $(or $(GPU_PYTHON),$(BIN)/python) -m
 ON_TRITON := tests/fuse/test_fusion.py tests/fuse/test_random_programs.py \
 	tests/program/test_differentiable.py::test_random_program \
 	tests/program/test_runtime.py::test_threads_do_not_share_scratch_memory \

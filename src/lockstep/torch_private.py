@@ -76,6 +76,8 @@ def storage_users(tensor: torch.Tensor) -> int:
 
 def drop_data(tensor: torch.Tensor, message: str) -> object:
     """Make reading a tensor's data raise `message`. The result keeps `storage_id` from being reused."""
+    if tensor.untyped_storage().device.type == "cuda" and torch._C._has_Standard_Deleter(storage_id(tensor)):
+        torch._C._free_And_Remove_DeleterFn(storage_id(tensor))  # on the host, pages that are never touched are free
     if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
         torch._C._set_storage_data_ptr_access_error_msg(storage_id(tensor), message)
     else:  # only CUDA builds have that function, so elsewhere this sets the flag that it would

@@ -46,3 +46,10 @@ def test_finding_a_results_shape_leaves_no_tensor_for_the_collector():
     finally:
         gc.enable()
     assert outcome.returned.shape == (2, 4, 17, 19) and not left
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_cudnn_attention_returns_its_statistics_only_when_asked(wanted):
+    heads, attention = new_dense(torch.float16, (2, 2, 8, 8)), torch.ops.aten._scaled_dot_product_cudnn_attention
+    outcome = StandIns().outcome(attention.default, (heads, heads, heads, None, wanted), {})
+    assert (outcome.returned[1] is not None) == wanted

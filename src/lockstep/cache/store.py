@@ -17,8 +17,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
 PROGRAM, CODE = "program", "code"
 DEFAULT_MB = 1024
 
@@ -40,7 +38,10 @@ class Entry(NamedTuple):
 
 def folder() -> Path:
     """A folder of our own inside the chosen one, which may be shared or hold other things."""
-    chosen = os.environ.get("LOCKSTEP_CACHE_DIR") or platformdirs.user_cache_dir("lockstep", appauthor=False)
+    if not (chosen := os.environ.get("LOCKSTEP_CACHE_DIR")):
+        import platformdirs
+
+        chosen = platformdirs.user_cache_dir("lockstep", appauthor=False)
     return Path(os.path.expanduser(chosen), "entries")
 
 

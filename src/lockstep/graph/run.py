@@ -56,7 +56,7 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
         raise Rerun(f"{node.op} raised at {node.where}: {error}") from error
     results = [(view, item) for view, item in zip(node.results, schema.flatten(returned), strict=True) if view]
     for view, tensor in results:
-        if (tensor.shape, tensor.dtype) != (view.shape, view.dtype):
+        if tensor is None or (tensor.shape, tensor.dtype) != (view.shape, view.dtype):
             raise Rerun(f"{node.op} at {node.where} returned another shape or dtype than when it was compiled")
     return [(view, tensor.clone()) for view, tensor in results] if foreign else results
 

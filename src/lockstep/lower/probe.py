@@ -27,6 +27,7 @@ _TRUSTED = _ALWAYS_CONTIGUOUS | frozenset(
     "embedding_dense_backward _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data "
     "nll_loss_forward nll_loss_backward".split()
 )
+_CUDNN_ATTENTION = "_scaled_dot_product_cudnn_attention"
 NUMBER_EXAMPLES = {dtype: kind(1) for kind, dtype in NUMBER_DTYPES.items()}
 
 
@@ -144,6 +145,8 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
     written = schema.written_arguments(op, args, kwargs)
     room = [tensor.untyped_storage().nbytes() for tensor in written]
     returned = op(*args, **kwargs)
+    if schema.name_of(op) == _CUDNN_ATTENTION and not schema.argument(op, args, kwargs, "compute_log_sumexp"):
+        returned = (returned[0], None, *returned[2:])  # only the meta kernel makes one regardless
     if any(0 < size < tensor.untyped_storage().nbytes() for size, tensor in zip(room, written, strict=True)):
         raise Unsupported(f"{op} enlarges a tensor that it writes to")  # in a program, over its neighbours in memory
     return Outcome(mapped(returned, describe), tuple(map(fresh, written)))

@@ -26,7 +26,7 @@ IN_MEMORY = {
 }
 IN_REGISTERS = IN_MEMORY | {torch.bool: "tl.int1", torch.float16: "tl.float32", torch.bfloat16: "tl.float32"}
 
-LIBDEVICE_NAMES = {"rem": "fmod", "round": "rint"}
+LIBDEVICE_NAMES = {"rem": "fmod", "round": "rint", "sqrt": "sqrt_rn"}
 """For the `MATH_OPS` that it knows by another name. Triton's own `exp`, `sqrt` and `/` are approximations."""
 
 _HALVES = (torch.float16, torch.bfloat16)

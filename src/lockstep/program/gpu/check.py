@@ -140,7 +140,8 @@ class _Expected:
             return "it leaves another random state"
         for position, allowed in self._allowed.items():
             theirs = self._results[position]
-            gap = rounding.distance(run.flat(bases[position], self._values[position]).to(theirs.device), theirs)
+            ours = run.flat(bases[position], self._values[position]).to(theirs.device)
+            gap = rounding.distance(_overflow_as_nan(ours), _overflow_as_nan(theirs))
             if gap > allowed:
                 kind = "a tensor that it writes" if position < self._inputs else "a result"
                 shape = list(bases[position].shape)
@@ -152,6 +153,11 @@ class _Expected:
             with torch.inference_mode():  # in which an input may have been made
                 run.flat(bases[position], self._values[position]).copy_(result)
         randomness.restore(self._state)
+
+
+def _overflow_as_nan(tensor: torch.Tensor) -> torch.Tensor:
+    """Whether a sum that overflows gives an infinity or NaN depends on its order."""
+    return tensor.where(tensor.isfinite(), torch.nan) if tensor.is_floating_point() else tensor
 
 
 class _Nudger:

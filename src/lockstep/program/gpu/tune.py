@@ -45,6 +45,9 @@ def tuned(device: Device, launch: Launch, form: KernelForm) -> KernelForm:
 def _fastest(device: Device, launch: Launch, forms: list[KernelForm]) -> int:
     """On buffers of zeros, which are valid indices, so that nothing of the program's is touched."""
     *starts, size = accumulate((padded(value.nbytes) for value, _ in launch.buffers), initial=0)
+    starts = [
+        start + offset * value.dtype.itemsize for start, (value, offset) in zip(starts, launch.buffers, strict=True)
+    ]
     buffers = [
         word
         for access, start in zip(forms[0].buffers, starts, strict=True)
