@@ -203,7 +203,8 @@ def _gan(penalty):
         return total
 
     def batch():
-        return {"real": torch.randn(BATCH, 3, 16, 16), "noise": torch.randn(BATCH, 8, 1, 1)}
+        """In a small one, bfloat16's error is mostly the luck of the few activations at a LeakyReLU's corner."""
+        return {"real": torch.randn(128, 3, 16, 16), "noise": torch.randn(128, 8, 1, 1)}
 
     return Workload(nn.ModuleDict({"maker": maker, "critic": critic}), batch, loss)
 
