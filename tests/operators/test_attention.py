@@ -110,3 +110,8 @@ def test_what_only_looks_like_attention_is_left_alone(function):
 
 def test_lengths_may_vary():
     assert is_tiled(SPELLINGS["dropout"], *heads(11, 11), None, dynamic=True)
+
+
+def test_a_query_that_sees_one_key_gets_no_gradient():
+    tensors = [(9 * each).detach().requires_grad_() for each in heads(5, 1)]
+    assert is_tiled(SPELLINGS["dropout"], *tensors, None)

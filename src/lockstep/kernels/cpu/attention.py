@@ -210,6 +210,7 @@ def _backward(w: _Writer) -> None:
     """A unit is one head of keys, with every query that reads it."""
     f, weights, slopes = w.f, w.scratch(), w.scratch()
     means, one = f.stack(w.element, _TILE_ROWS), f.constant(1)
+    one_block = w.keys <= _TILE_KEYS  # then a row's mean slope is summed as in eager, and cancels as well
     with f.loop(*f.parameters[:2]) as unit:
         batch, key_head = unit / (w.heads / w.sharing), unit % (w.heads / w.sharing)
         key, value, to_key, to_value = (
@@ -224,7 +225,7 @@ def _backward(w: _Writer) -> None:
             query, out, top, total, bias, keep, grad, to_query, to_bias = (
                 w.operand(name, batch, head).part(first) for name in names
             )
-            with f.loop(0, rows) as row:
+            with f.when(~one_block), f.loop(0, rows) as row:
                 means.store(_dot(w, grad.line(row), out.line(row)), row)
             with w.key_blocks(first + rows) as (start, count):
                 w.multiply(query, key.part(start).transposed, weights, (rows, count, w.width), w.zero)
@@ -234,11 +235,16 @@ def _backward(w: _Writer) -> None:
                     w.finish_scores(weight, bias.part(row, start).start, first + row, start, count)
                     w.drop(slope, kept, count)
                     highest, sum_ = (each.line(row).load(w.element) for each in (top, total))
-                    inverse, mean = sum_.like(1) / sum_, means.load(w.element, row)
+                    inverse, sums = sum_.like(1) / sum_, Variable(f.constant(0, w.vector))
                     slope.store(f.constant(0, w.vector), count)
                     with f.loop(0, count, w.lanes) as index:
                         weight.store(chance := w.exp(weight.load(w.vector, index) - highest) * inverse, index)
-                        slope.store(chance * (slope.load(w.vector, index) - mean), index)
+                        sums.set(sums.get() + chance * slope.load(w.vector, index))
+                    with f.when(one_block):
+                        means.store(elements.combine_lanes("add", sums.get(), w.dtype), row)
+                    mean = means.load(w.element, row)
+                    with f.loop(0, count, w.lanes) as index:
+                        slope.store(weight.load(w.vector, index) * (slope.load(w.vector, index) - mean), index)
                     with f.when(w.has("to_bias")):
                         target = to_bias.part(row, start).start
                         w.along(count, lambda at, lanes: target.store(slope.load(w.element.times(lanes), at), at))

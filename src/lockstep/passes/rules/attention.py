@@ -31,7 +31,11 @@ def _inputs(
 ) -> dict[str, Any]:
     if not out.abilities.products or dropout or isinstance(scale, Term):
         raise Decline
+    if tensors[0].dtype.itemsize < 4:  # eager rounds inside, in ways that depend on its own tiles
+        raise Decline
     query, key, value = (multipliable(out, each) for each in tensors)
+    if any(view.strides[-1] != 1 for view in (query, key, value)):  # eager's backward reads them as if they were
+        raise Decline
     bias = None
     if mask is not None:
         rows = mask.expand((*mask.shape[:-1], key.shape[2])).to(query.dtype)
