@@ -7,6 +7,7 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from functools import cache, partial
+from operator import floordiv
 from typing import Any
 
 import torch
@@ -127,6 +128,7 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 set_grad_enabled = torch._C._set_grad_enabled
 profiler_enabled = torch.autograd._profiler_enabled
 group_by_device_and_dtype = torch._C._group_tensors_by_device_and_dtype
+broadcast_sizes = torch._C._infer_size
 parse_to = torch._C._nn._parse_to
 log_api_usage = torch._C._log_api_usage_once
 enter_range = torch.ops.profiler._record_function_enter_new
@@ -296,10 +298,30 @@ class SymbolicShapes:
 
     @contextlib.contextmanager
     def faking(self) -> Iterator[None]:
-        from torch._dispatch.python import enable_python_dispatcher
+        from unittest import mock
 
-        with self._mode, enable_python_dispatcher():
+        from torch import _meta_registrations
+
+        # PyTorch 2.11 branches on the remainder to round a pooled size down, which would guard every size's parity.
+        with self._mode, python_kernels(), mock.patch.object(_meta_registrations, "div_rtn", floordiv, create=True):
             yield
+
+    @classmethod
+    @cache
+    def matmul_fixes_sizes(cls) -> bool:
+        """Whether the native `matmul` asks for exact sizes, as it does in PyTorch 2.11."""
+        shapes = cls()
+        with shapes._mode:
+            matrices = torch.empty(shapes.new_symbol(3), 2, 2, device="cpu")
+            matrices @ matrices
+        return shapes.equalities() > 0
+
+
+def python_kernels() -> contextlib.AbstractContextManager[Any]:
+    """Where an operator is also written in Python, use that on this thread."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
 
 
 def shares_version(first: torch.Tensor, second: torch.Tensor) -> bool:

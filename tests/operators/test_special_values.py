@@ -207,3 +207,11 @@ def test_a_run_time_number_that_the_dtype_cannot_hold(name, dtype, numbers):
         else:
             torch.testing.assert_close(actual, expected, equal_nan=True)
         assert place != 2 or lockstep.stats(compiled).kernels
+
+
+def test_the_soft_margin_loss_overflows_in_float16_as_eagers_does():
+    def losses(x, signs):
+        return functional.soft_margin_loss(x, signs, reduction="none")
+
+    x = torch.tensor([-12.0, 1.0], dtype=torch.float16, requires_grad=True)
+    agree(with_backward(losses), x, torch.ones_like(x))

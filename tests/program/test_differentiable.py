@@ -207,7 +207,8 @@ def test_gelu_written_out_saves_one_tensor():
         return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
 
     (x,) = leaves(1000)
-    assert [tensor.data_ptr() for tensor in warm_result(gelu, x).grad_fn.saved_tensors] == [x.data_ptr()]
+    result = warm_result(gelu, x)
+    assert [tensor.data_ptr() for tensor in result.grad_fn.saved_tensors] == [x.data_ptr()]
 
 
 def test_twenty_relus_save_the_first_result_and_the_last():

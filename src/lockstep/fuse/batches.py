@@ -20,7 +20,6 @@ from lockstep.graph.sizes import Size, hint
 _SMALL = 4 << 20  # bytes that a launch may keep in memory by waiting until its result is needed
 _LARGE = 1 << 20  # elements from which a launch gains nothing from sharing with other kernels
 _MOST_KERNELS = 8  # in one batch, which bounds its time to compile
-_MOST_STORES = 4  # a kernel with more is kept apart, since a batch takes as many registers as its largest kernel
 
 
 def batch(graph: Graph) -> Graph:
@@ -110,11 +109,9 @@ def _shared(level: Sequence[Node]) -> list[list[Node]]:
     uses = Counter(node.kernel for node in others)
     alone = [node for node in others if uses[node.kernel] == 1 and _elements(node) >= _LARGE]
     kernels = [kernel for kernel in uses if all(kernel != node.kernel for node in alone)]
-    heavy = [kernel for kernel in kernels if sum(each.op == "store" for each in kernel.body) > _MOST_STORES]
-    for alike in ([kernel for kernel in kernels if kernel not in heavy], heavy):
-        for start in range(0, len(alike), _MOST_KERNELS):
-            chosen = set(alike[start : start + _MOST_KERNELS])
-            batches.append([node for node in others if node.kernel in chosen])
+    for start in range(0, len(kernels), _MOST_KERNELS):
+        chosen = set(kernels[start : start + _MOST_KERNELS])
+        batches.append([node for node in others if node.kernel in chosen])
     batches += [[node] for node in alone]
     return batches
 

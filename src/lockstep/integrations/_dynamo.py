@@ -63,12 +63,12 @@ class _Known(NamedTuple):
     module: str | None = None  # importing it registers the backend
     package: str | None = None
     trains: bool = True
-    settings: Mapping[str, Any] = {}  # those that keep eager's results
+    settings: Mapping[str, Any] = {}  # those that keep eager's results, and the order of its random draws
 
 
 _TENSORRT = _Known("torch_tensorrt", "torch-tensorrt", trains=False)
 _KNOWN = {
-    "inductor": _Known(settings={"config_patches": {"fallback_random": True}}),
+    "inductor": _Known(settings={"config_patches": {"fallback_random": True, "reorder_for_locality": False}}),
     "openvino": _Known("openvino", "openvino", False, {"options": {"config": {"INFERENCE_PRECISION_HINT": "f32"}}}),
     "tensorrt": _TENSORRT,
     "torch_tensorrt": _TENSORRT,

@@ -27,6 +27,7 @@ _TRUSTED = _ALWAYS_CONTIGUOUS | frozenset(
     "embedding_dense_backward _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data "
     "nll_loss_forward nll_loss_backward".split()
 )
+_CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"  # takes no dropout, whatever its tag says
 _CUDNN_ATTENTION = "_scaled_dot_product_cudnn_attention"
 NUMBER_EXAMPLES = {dtype: kind(1) for kind, dtype in NUMBER_DTYPES.items()}
 
@@ -89,7 +90,7 @@ def _find(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Out
     if not torch_private.schema_of(op).returns and not any(view.numel == 0 for view in views):
         written = schema.written_arguments(op, args, kwargs)
         return Outcome(None, tuple(Fresh(v.shape, v.strides, v.dtype, v.value.device) for v in written))
-    if "::" in name or schema.draws_random_numbers(op):
+    if "::" in name or (schema.draws_random_numbers(op) and name != _CPU_ATTENTION):
         attempts = [True]  # running these for real would have effects
     else:
         large = any(view.numel >= _WORTH_SKIPPING for view in views)

@@ -84,7 +84,10 @@ class Rehearsal(LoggingReplay):
         self._refuse_absolute_offsets(node)
         self._takes_numbers = takes_runtime_numbers(node.target)
         try:
-            return super().call(replace(node, target=SUBSTITUTES[node.target]) if node.target in SUBSTITUTES else node)
+            with self.stand_ins.calling(node.target):
+                return super().call(
+                    replace(node, target=SUBSTITUTES[node.target]) if node.target in SUBSTITUTES else node
+                )
         except (RuntimeError, TypeError) as error:
             reason = str(error).partition("\n")[0]
             raise Unsupported(NO_DATA if reason.startswith(torch_private.UNREADABLE) else reason) from error

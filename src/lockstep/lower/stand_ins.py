@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,6 +75,10 @@ class StandIns:
     def assumptions(self) -> tuple[str, ...]:
         """What has been assumed of sizes so far, as Python conditions."""
         return ()
+
+    def calling(self, target: Any) -> AbstractContextManager[Any]:
+        """The context for one of the trace's calls."""
+        return nullcontext()
 
     def run_view(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
         return op(*args, **kwargs)

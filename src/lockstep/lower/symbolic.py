@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any
 
@@ -19,12 +20,15 @@ from lockstep.lower.stand_ins import StandIns
 from lockstep.torch_private import Operator
 from lockstep.trace.ir import TensorType, TensorVar, Trace
 
+_CALLING_MATMUL = ("matmul", "__matmul__", "__rmatmul__", "linear", "scaled_dot_product_attention")
+
 
 class SymbolicStandIns(StandIns):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.trace = trace
         self.shapes = torch_private.SymbolicShapes()
+        self._matmul_fixes_sizes = self.shapes.matmul_fixes_sizes()
         self._symbols = {
             (var, dim): self.shapes.new_symbol(var.type.shape[dim])
             for var, dims in trace.varying.items()
@@ -120,6 +124,10 @@ class SymbolicStandIns(StandIns):
         shape, strides = (list(map(self._symbolic, each)) for each in (view.shape, view.strides))
         with self.shapes.faking():
             return torch.empty_strided(shape, strides, dtype=dtype, device=view.value.device)
+
+    def calling(self, target: Any) -> AbstractContextManager[Any]:
+        uses_matmul = self._matmul_fixes_sizes and getattr(target, "__name__", "") in _CALLING_MATMUL
+        return torch_private.python_kernels() if uses_matmul else nullcontext()
 
     def run_view(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
         try:

@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import math
 import operator
+from itertools import zip_longest
 from typing import Any
 
 import torch
 
+from lockstep import torch_private
 from lockstep.capture.contents import base_of, items_of, listed
 from lockstep.capture.interpreter import prelude
 from lockstep.capture.pure import derive, pinned
-from lockstep.capture.registry import methods, rule
+from lockstep.capture.registry import Break, methods, rule
 from lockstep.capture.rules.operators import CONTAINERS
 from lockstep.capture.tensors.recording import TensorRecording
 from lockstep.capture.values import TUPLE_LIKE
@@ -71,6 +73,16 @@ def _make_size(rec: TensorRecording, _: Any, sizes: Any = ()) -> Any:
 def _size_operator(rec: TensorRecording, method: Any, size: torch.Size, other: Any) -> Any:
     other = tuple(items_of(rec, other)) if base_of(other) is tuple else pinned(rec, other)
     return rec.native(method, torch.Size(items_of(rec, size)), other)
+
+
+@rule(torch_private.broadcast_sizes)
+def _broadcast_sizes(rec: TensorRecording, _: Any, left: torch.Size, right: torch.Size) -> torch.Size:
+    sizes = [items_of(rec, each) for each in (left, right)]
+    pairs = list(zip_longest(*map(reversed, sizes), fillvalue=1))[::-1]
+    ones = [(derive(rec, operator.eq, first, 1), derive(rec, operator.eq, second, 1)) for first, second in pairs]
+    if not all(any(one) or derive(rec, operator.eq, *pair) for one, pair in zip(ones, pairs, strict=True)):
+        raise Break("it broadcasts sizes that don't agree")
+    return torch.Size([pair[one[0]] for one, pair in zip(ones, pairs, strict=True)])
 
 
 @rule(torch.Size.numel)

@@ -87,6 +87,8 @@ def _attention_backward(
     scale: float | None = None,
 ) -> tuple[Term, ...]:
     inputs = _inputs(out, (query, key, value), dropout, causal, attn_mask, scale)
+    if log_total.dtype is not query.dtype:
+        raise Decline
     top = log_total.place(range(3), 4).view
     ones = layout.expand(out.store(constant(1, top.dtype)), top.shape)
     to_query, to_key, to_value = (_blank(view, top.dtype) for view in out.results if view)

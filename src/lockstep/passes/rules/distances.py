@@ -56,17 +56,21 @@ def _smooth_l1_backward(out: Emitter, grad: Term, x: Term, target: Term, reducti
     return _through_reduction(clamp(_error(out, x, target) / beta, -1, 1), grad, x, reduction)
 
 
+def _odds(x: Term, target: Term) -> Term:
+    """Rounded at each step as in eager, where float16 overflows."""
+    margin = (-x.widened() * target.to(computing_dtype(x.dtype))).to(x.dtype)
+    return exp(margin.widened()).to(x.dtype).widened()
+
+
 @rule("soft_margin_loss")
 def _soft_margin(out: Emitter, x: Term, target: Term, reduction: int = MEAN) -> Term:
-    x = x.widened()
-    return reduced(out, apply("log1p", exp(-x * target.to(x.dtype))), reduction)
+    return reduced(out, apply("log1p", _odds(x, target)), reduction)
 
 
 @rule("soft_margin_loss_backward")
 def _soft_margin_backward(out: Emitter, grad: Term, x: Term, target: Term, reduction: int) -> Term:
-    target = target.to(computing_dtype(x.dtype))
-    odds = exp(-x.widened() * target)
-    return _through_reduction(-target * odds / (1 + odds), grad, x, reduction)
+    odds = _odds(x, target)
+    return _through_reduction(-target.to(odds.dtype) * odds / (1 + odds), grad, x, reduction)
 
 
 def _probabilities(x: Term, target: Term) -> tuple[Term, Term]:
