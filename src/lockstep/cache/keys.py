@@ -77,22 +77,24 @@ class _Speller:
     def __init__(self, trace: Trace) -> None:
         self._checked = {node.number for node in trace.nodes if isinstance(node, Check)}
         self._names: dict[Var, str] = {}
+        self._fixed: dict[int, tuple[Any, str]] = {}  # most calls share their mode, line and function
 
     def spell(self, part: Any) -> str:
         kind = type(part)
         if kind is TensorVar or kind is NumberVar:
             return self._names.get(part) or self._introduce(part)
-        if kind in _SPELT_EXACTLY:
-            return repr(part)
         if kind is tuple or kind is list:
             return f"{kind.__name__}({','.join(map(self.spell, part))})"
+        if id(part) in self._fixed:
+            return self._fixed[id(part)][1]
         if kind is slice:
             return f"slice{self.spell((part.start, part.stop, part.step))}"
-        if isinstance(part, Mapping):
+        if kind is dict or isinstance(part, Mapping):
             return f"dict{self.spell(list(part.items()))}"
-        if kind.__module__ == trace_ir.__name__:
+        if kind.__module__ == trace_ir.__name__ and kind not in _SPELT_EXACTLY:
             return kind.__name__ + self.spell([getattr(part, field.name) for field in dataclasses.fields(part)])
-        return _function_name(part)
+        self._fixed[id(part)] = part, repr(part) if kind in _SPELT_EXACTLY else _function_name(part)
+        return self._fixed[id(part)][1]
 
     def _introduce(self, var: Var) -> str:
         name = self._names[var] = f"v{len(self._names)}"

@@ -93,6 +93,8 @@ class _Body:
 
     def _strides(self, view: View, scale: int) -> tuple[int, ...]:
         """A step along each axis, for a view that moves once every `scale` counts."""
+        if not view.shape:
+            return (0,) * len(self.cuts)
         strides = []
         dims = list(zip(layout.dense_strides(view.shape), view.shape, view.strides, strict=True))
         for cut in self.cuts:

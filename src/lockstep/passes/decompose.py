@@ -28,7 +28,9 @@ def decompose(graph: Graph, keep: Collection[str] = (), abilities: Abilities = B
         if not isinstance(node, Op):
             state.nodes.append(with_views(node, state.rename) if isinstance(node, Attention) else node)
             continue
-        node = replace(node, args=state.rename(node.args), kwargs={k: state.rename(v) for k, v in node.kwargs.items()})
+        if not state.same.keys().isdisjoint(node.reads):
+            kwargs = {name: state.rename(part) for name, part in node.kwargs.items()}
+            node = replace(node, args=state.rename(node.args), kwargs=kwargs)
         if schema.name_of(node.op) in keep or not state.expand(node):
             if node.live:
                 raise Unsupported(f"{node.op} would run on rows that were skipped", node.where)
