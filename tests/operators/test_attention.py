@@ -115,3 +115,16 @@ def test_lengths_may_vary():
 def test_a_query_that_sees_one_key_gets_no_gradient():
     tensors = [(9 * each).detach().requires_grad_() for each in heads(5, 1)]
     assert is_tiled(SPELLINGS["dropout"], *tensors, None)
+
+
+def test_the_fused_backward_takes_the_result_of_more_keys_than_it_is_given():
+    """As in ring attention, where each rank holds a share of the keys."""
+
+    def share_of_gradients(query, key, value, grad):
+        out, log_total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad, query, key[:, :, :8], value[:, :, :8], out, log_total, 0.0, False
+        )
+
+    query, key, value = (each.detach() for each in heads(16, 16))
+    agree(share_of_gradients, query, key, value, torch.randn_like(query), library_calls=None)

@@ -213,5 +213,5 @@ def test_the_soft_margin_loss_overflows_in_float16_as_eagers_does():
     def losses(x, signs):
         return functional.soft_margin_loss(x, signs, reduction="none")
 
-    x = torch.tensor([-12.0, 1.0], dtype=torch.float16, requires_grad=True)
-    agree(with_backward(losses), x, torch.ones_like(x))
+    x = torch.tensor([-12.0, 1.0, -1.25], dtype=torch.float16, requires_grad=True)
+    agree(with_backward(losses), x, torch.tensor([1.0, 1.0, 8.0], dtype=torch.float16))

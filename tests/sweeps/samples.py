@@ -16,6 +16,8 @@ import lockstep
 DTYPES = ("float32", "bfloat16", "int64", "bool", "float64", "float16", "uint8", "int32", "int8", "int16")
 KINDS = ("fused", "library", "eager")
 _UNDEFINED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# Eager's kernel reads memory that was never written unless its queries' rows are contiguous.
+_IN_ROWS = {"torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"}
 
 # The samples of random operators come wrapped in code that sets the seed. Here the stream is part of the comparison.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -91,18 +93,21 @@ def _in_place_calls(info, dtype):
             yield info.inplace_variant, (sample.input, *sample.args), sample.kwargs
 
 
-def _shuffled(tensor):
+def _shuffled(tensor, in_rows):
     """The same values, with the dimensions in a random order in memory, and half the time with gaps between them."""
     if not is_plain(tensor):
         return tensor
     order, step = random.sample(range(tensor.ndim), tensor.ndim), random.choice((1, 2))
+    if in_rows:
+        order, step = sorted(order, key=lambda dim: dim == tensor.ndim - 1), 1
     spaced = torch.empty_permuted((*tensor.shape, step), (*order, tensor.ndim), dtype=tensor.dtype)[..., -1]
     return spaced.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
 def _strided_calls(info, dtype):
+    shuffled = partial(_shuffled, in_rows=info.name in _IN_ROWS)
     for function, *arguments in _operator_calls(info, dtype):
-        yield function, *_pytree.tree_map_only(torch.Tensor, _shuffled, arguments)
+        yield function, *_pytree.tree_map_only(torch.Tensor, shuffled, arguments)
 
 
 def _under_autocast(function, *args, **kwargs):

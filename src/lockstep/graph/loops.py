@@ -258,6 +258,7 @@ class Attention:
     boost: float = 1.0
     causal: bool = False
     safe: bool = True  # a row with every key hidden gives zeros, and not NaN
+    whole_rows: bool = True  # `top` and `total` are known to be those of these keys alone
     grad: View | None = None
     to_query: View | None = None
     to_key: View | None = None

@@ -22,7 +22,8 @@ from lockstep.native.ir import F64, I8, I64, PTR, VOID, Module, Reg, Type, Varia
 FORWARD, BACKWARD = "attention", "attention_backward"
 
 # The arguments, as 64-bit words. Each operand follows them as its address, or 0, and its four strides.
-_PRODUCT, _HEADS, _SHARING, _QUERIES, _KEYS, _WIDTH, _VALUE_WIDTH, _CAUSAL, _SAFE, _SCALE, _BOOST, _FIRST = range(12)
+_PRODUCT, _HEADS, _SHARING, _QUERIES, _KEYS, _WIDTH, _VALUE_WIDTH = range(7)
+_CAUSAL, _SAFE, _WHOLE_ROWS, _SCALE, _BOOST, _FIRST = range(7, 13)
 OPERANDS = ("query", "key", "value", "bias", "keep", "out", "top", "total")
 GRADIENTS = ("grad", "to_query", "to_key", "to_value", "to_bias")
 
@@ -39,7 +40,8 @@ def describe(node: Attention, product: int) -> tuple[list[int], list[View | None
     batch, heads, queries, width = node.query.shape
     _, key_heads, keys, value_width = node.value.shape
     factors = struct.unpack("2q", struct.pack("2d", node.scale, node.boost))
-    words = [product, heads, heads // key_heads, queries, keys, width, value_width, node.causal, node.safe, *factors]
+    flags = node.causal, node.safe, node.whole_rows
+    words = [product, heads, heads // key_heads, queries, keys, width, value_width, *flags, *factors]
     units = batch * (key_heads if node.grad else heads * -(-queries // _TILE_ROWS))
     grain = max(1, _WORK_PER_THREAD * units // (batch * heads * queries * keys * width))
     return words, [getattr(node, name) for name in (*OPERANDS, *GRADIENTS)], units, grain
@@ -69,10 +71,12 @@ class _Writer:
         self.lanes = vector_bits // self.element.bits
         self.vector = self.element.times(self.lanes)
         self.arguments = f.parameters[2]
-        self.heads, self.sharing, self.queries, self.keys, self.width, self.value_width, causal, self.safe = (
-            self.arguments.load(I64, word) for word in range(_HEADS, _SCALE)
+        self.heads, self.sharing, self.queries, self.keys, self.width, self.value_width = (
+            self.arguments.load(I64, word) for word in range(_HEADS, _CAUSAL)
         )
-        self.causal = causal.test("ne", 0)
+        self.causal, self.safe, self.whole_rows = (
+            self.arguments.load(I64, word).test("ne", 0) for word in range(_CAUSAL, _SCALE)
+        )
         self.scale, self.boost = (
             elements.cast(self.arguments.load(F64, word), torch.float64, dtype) for word in (_SCALE, _BOOST)
         )
@@ -181,7 +185,7 @@ def _forward(w: _Writer) -> None:
             w.multiply(scores, value.part(start), out, (rows, w.value_width, count), start)
         with f.loop(0, rows) as row:
             highest, sum_ = (each.line(row).load(w.element) for each in (top, total))
-            empty = sum_.test("eq", 0) & w.safe.test("ne", 0)
+            empty = sum_.test("eq", 0) & w.safe
             top.line(row).store(empty.select(highest.like(0), highest))
             total.line(row).store(sum_ := empty.select(sum_.like(1), sum_))
             inverse = sum_.like(1) / sum_
@@ -210,7 +214,8 @@ def _backward(w: _Writer) -> None:
     """A unit is one head of keys, with every query that reads it."""
     f, weights, slopes = w.f, w.scratch(), w.scratch()
     means, one = f.stack(w.element, _TILE_ROWS), f.constant(1)
-    one_block = w.keys <= _TILE_KEYS  # then a row's mean slope is summed as in eager, and cancels as well
+    # Then a row's mean slope is summed as eager's softmax sums it, and cancels as well.
+    one_block = w.whole_rows & (w.keys <= _TILE_KEYS)
     with f.loop(*f.parameters[:2]) as unit:
         batch, key_head = unit / (w.heads / w.sharing), unit % (w.heads / w.sharing)
         key, value, to_key, to_value = (

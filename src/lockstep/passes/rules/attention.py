@@ -93,5 +93,5 @@ def _attention_backward(
     ones = layout.expand(out.store(constant(1, top.dtype)), top.shape)
     to_query, to_key, to_value = (_blank(view, top.dtype) for view in out.results if view)
     node = Attention(**inputs, out=_in_rows(out, result), top=top, total=ones, grad=_in_rows(out, grad))
-    out.nodes.append(replace(node, to_query=to_query, to_key=to_key, to_value=to_value))
+    out.nodes.append(replace(node, whole_rows=False, to_query=to_query, to_key=to_key, to_value=to_value))
     return Term.of(to_query), Term.of(to_key), Term.of(to_value)

@@ -70,7 +70,8 @@ def _soft_margin(out: Emitter, x: Term, target: Term, reduction: int = MEAN) -> 
 @rule("soft_margin_loss_backward")
 def _soft_margin_backward(out: Emitter, grad: Term, x: Term, target: Term, reduction: int) -> Term:
     odds = _odds(x, target)
-    return _through_reduction(-target.to(odds.dtype) * odds / (1 + odds), grad, x, reduction)
+    signed = (-target.to(odds.dtype) * odds).to(x.dtype).widened()
+    return _through_reduction(signed / (1 + odds), grad, x, reduction)
 
 
 def _probabilities(x: Term, target: Term) -> tuple[Term, Term]:
