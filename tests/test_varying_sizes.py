@@ -1,6 +1,7 @@
 """Whole training steps on batches that change in size."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ import transformers
 from torch.nn import functional as F
 
 import lockstep
-from lockstep.program import memory, sized
+from lockstep.kernels.cpu import blas
+from lockstep.program import memory, native, sized
 
 SIZES = {
     "vocab_size": 300,
@@ -128,3 +130,23 @@ def test_sums_stay_accurate_far_beyond_the_recorded_size():
         means = compiled(torch.full((rows, 2), 0.1))
     assert (lockstep.stats(compiled).compiled, lockstep.stats(compiled).compilations) == (True, 1)
     torch.testing.assert_close(means, (torch.full((2,), 0.1),) * 2)
+
+
+@pytest.mark.parametrize("through", ["blas", "own"])
+def test_shapes_share_a_table_until_the_logits_need_more_chunks(monkeypatch, through):
+    monkeypatch.setattr(blas, "suits", lambda node: through == "blas")
+    links = mock.Mock(wraps=native.Linked)
+    monkeypatch.setattr(native, "Linked", links)
+
+    def step(hidden, weight, labels):
+        loss = F.cross_entropy(F.linear(hidden.tanh(), weight), labels)
+        return loss.detach(), *torch.autograd.grad(loss, (hidden, weight))
+
+    compiled, weight = lockstep.compile(step, dynamic=True), torch.randn(8200, 4, requires_grad=True)
+    for number, rows in enumerate((40, 40, 7, 1023, 1025, 40, 1400, 1536, 1537, 1025)):
+        labels = torch.randint(0, 8200, (rows,)).masked_fill(torch.arange(rows) % 5 == 1, -100)
+        args = torch.randn(rows, 4, requires_grad=True), weight, labels
+        torch.testing.assert_close(compiled(*args), step(*args))
+        assert lockstep.stats(compiled).compiled == (number > 0)
+    assert lockstep.stats(compiled).compilations == 1
+    assert links.call_count == 3  # for one chunk, three and four

@@ -11,7 +11,7 @@ from torch.utils import _pytree
 
 import lockstep
 from lockstep.graph import randomness
-from lockstep.program.native import NativeProgram
+from lockstep.program.native import NativeShapes
 
 # Relative and absolute: `torch.testing.assert_close`'s defaults.
 TOLERANCES = {
@@ -214,13 +214,13 @@ def agree(function, *args, kernels=None, library_calls=0, **options):
 @contextmanager
 def programs():
     """Collects the fused graph of each CPU program that is built."""
-    graphs, build = [], NativeProgram.__init__
+    graphs, build = [], NativeShapes.__init__
 
     def spy(program, lowered, graph, *rest):
         graphs.append(graph)
         build(program, lowered, graph, *rest)
 
-    with mock.patch.object(NativeProgram, "__init__", spy):
+    with mock.patch.object(NativeShapes, "__init__", spy):
         yield graphs
 
 

@@ -4,7 +4,7 @@ from operators.against_eager import agree, nodes_of, programs
 from torch.nn import functional as F
 
 import lockstep
-from lockstep.fuse.chunks import in_chunks
+from lockstep.fuse.chunks import chunk_counts, in_chunks
 from lockstep.graph.loops import Matmul
 from lockstep.plan.memory import plan_memory
 
@@ -139,7 +139,7 @@ def test_many_logits_are_never_in_memory_together(share_ignored):
     step = step_with(lambda h, w, b, y: [loss_of(F.linear(h, w, b), y, reduction="sum") / rows])
     with programs() as graphs:
         agree(step, *(tensor.requires_grad_() for tensor in floats), labels, library_calls=3 * 4)
-    assert plan_memory(in_chunks(graphs[0])).arena_bytes < 0.4 * rows * classes * 4
+    assert plan_memory(in_chunks(graphs[0], chunk_counts(graphs[0]))).arena_bytes < 0.4 * rows * classes * 4
 
 
 def test_byte_labels_are_not_mistaken_for_the_ignored_one():

@@ -1,12 +1,12 @@
 """Takes the logits from their product, through the loss, to their gradient's products a few hundred rows at a time.
 
 Only one chunk of them is then ever in memory. Smaller chunks would fit a cache, but each reads the whole weight again.
-The nodes for all the chunks define the same values, a part each, so this comes last, once sizes are plain numbers.
+The nodes for all the chunks define the same values, a part each, so this comes last.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -14,6 +14,7 @@ import torch
 from lockstep.fuse.ir import Instruction, Kernel, Launch
 from lockstep.graph.ir import Graph, Live, Node, Value, View
 from lockstep.graph.loops import Matmul, with_views
+from lockstep.graph.sizes import Size, hint
 
 _FEWEST_ROWS = 512
 _FEWEST_ELEMENTS = 1 << 22
@@ -32,20 +33,25 @@ _STEPS = (
 _COUNT = Kernel((), (), sizes=2, buffers=2, body=_STEPS, serial=False)
 
 
-def in_chunks(graph: Graph) -> Graph:
-    for node in graph.nodes:
-        if (
-            isinstance(node, Matmul)
-            and (live := node.live)
-            and not live.summed
-            and live.rows >= 2 * _rows_in_chunk(live)
-        ):
-            graph = _chunked(graph, node, live) or graph
+def chunk_counts(graph: Graph, size_of: Callable[[int], int] = hint) -> tuple[int, ...]:
+    """How many chunks each product's live rows would make in a call with these sizes."""
+    counts = [(size_of(live.rows), _rows_in_chunk(live)) for _, live in _makers(graph)]
+    return tuple([-(-rows // height) if rows >= 2 * height else 1 for rows, height in counts])
+
+
+def in_chunks(graph: Graph, counts: Sequence[int]) -> Graph:
+    for (maker, live), count in zip(_makers(graph), counts, strict=True):
+        if count > 1:
+            graph = _chunked(graph, maker, live, count) or graph
     return graph
 
 
+def _makers(graph: Graph) -> list[tuple[Matmul, Live]]:
+    return [(node, node.live) for node in graph.nodes if type(node) is Matmul and node.live and not node.live.summed]
+
+
 def _rows_in_chunk(live: Live) -> int:
-    return max(_FEWEST_ROWS, _FEWEST_ELEMENTS // live.width)
+    return max(_FEWEST_ROWS, _FEWEST_ELEMENTS // hint(live.width))
 
 
 def _chain(graph: Graph, maker: Matmul, live: Live) -> tuple[list[Launch | Matmul], set[Value]] | None:
@@ -65,12 +71,12 @@ def _chain(graph: Graph, maker: Matmul, live: Live) -> tuple[list[Launch | Matmu
     return (members, local) if len(members) > 1 and local.isdisjoint(graph.escaping) else None
 
 
-def _chunked(graph: Graph, maker: Matmul, live: Live) -> Graph | None:
+def _chunked(graph: Graph, maker: Matmul, live: Live, count: int) -> Graph | None:
     chain = _chain(graph, maker, live) if maker in graph.nodes else None
     if chain is None:
         return None
     (members, local), rows = chain, _rows_in_chunk(live)
-    starts = range(0, live.rows, rows)
+    starts = range(0, count * rows, rows)
     # They all move next to the second, which may have had to wait for the labels.
     first, second = (graph.nodes.index(node) for node in members[:2])
     passed = {value for node in graph.nodes[first:second] for value in node.defines}
@@ -79,18 +85,20 @@ def _chunked(graph: Graph, maker: Matmul, live: Live) -> Graph | None:
     finals = set(graph.updates.values())
     if not finals.isdisjoint(passed.union(*(node.defines for node in members))):
         return None
-    if any(not later.isdisjoint(node.reads) or 0 < getattr(node, "bands", 0) < len(starts) for node in members):
+    if any(not later.isdisjoint(node.reads) for node in members):
+        return None
+    if any(type(node.bands) is Size or 0 < node.bands < count for node in members if isinstance(node, Launch)):
         return None
     nodes: list[Node] = []
     for number, start in enumerate(starts):
-        part = Live(Value(torch.int64, 1), min(rows, live.rows - start), live.width)
+        part = Live(Value(torch.int64, 1), live.rows - start if start == starts[-1] else rows, live.width)
         small = {value: Value(value.dtype, rows * live.width) for value in local}
         nodes.append(_count(maker, live, part, start))
         for node in members:
             if isinstance(node, Matmul):
                 nodes.append(_product_part(node, part, start, small))
             else:
-                bands = range(*(node.bands * edge // len(starts) for edge in (number, number + 1)))
+                bands = range(*(node.bands * edge // count for edge in (number, number + 1)))
                 nodes.append(_launch_part(node, part, start, bands, small))
     replaced: dict[Node, Sequence[Node]] = {**dict.fromkeys(members, ()), members[1]: nodes}
     return replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))

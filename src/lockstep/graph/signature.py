@@ -13,7 +13,7 @@ import torch
 from lockstep.errors import Misfit
 from lockstep.graph import sizes
 from lockstep.graph.ir import Value
-from lockstep.graph.sizes import Size
+from lockstep.graph.sizes import Size, Variable
 
 Geometry = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 """The shape and strides of each varying input in one call."""
@@ -58,6 +58,7 @@ class Binding:
 
     def __init__(self, symbols: dict[str, int]) -> None:
         self.key = tuple(symbols.values())
+        self._symbols = symbols
         self._scope = {"math": math, "torch": torch, **symbols}
         self._known: dict[Size, int] = {}
 
@@ -68,8 +69,15 @@ class Binding:
         if type(size) is not Size:
             return size
         if size not in self._known:
-            self._known[size] = sizes.evaluate(size.terms, lambda variable: int(self.evaluate(variable.source)))
+            self._known[size] = sizes.evaluate(size.terms, self.value)
         return self._known[size]
+
+    def value(self, variable: Variable) -> int:
+        found = self._scope.get(variable.source)
+        return found if type(found) is int else int(self.evaluate(variable.source))
+
+    def with_symbols(self, more: dict[str, int]) -> Binding:
+        return Binding(self._symbols | more)
 
 
 @lru_cache(maxsize=4096)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,13 @@ _lock = threading.RLock()
 _library_numbers = itertools.count()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Target:
     triple: str
     cpu: str
     features: str
 
-    @property
+    @cached_property
     def vector_bits(self) -> int:
         """AVX-512, AVX, or the 128 bits of NEON and SSE."""
         return 512 if self.has("avx512f") else 256 if self.has("avx") else 128

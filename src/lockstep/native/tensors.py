@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -22,7 +23,7 @@ _REQUIRES_GRAD, _IS_LEAF = ctypes.py_object("requires_grad"), ctypes.py_object("
 
 
 def int64_array(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
-    return (ctypes.c_int64 * len(values))(*values)
+    return (ctypes.c_int64 * len(values)).from_buffer_copy(array("q", values))
 
 
 class TensorChecker:

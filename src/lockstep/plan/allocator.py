@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
+from collections.abc import Callable
+
+from lockstep.graph.sizes import variable
 
 _ALIGNMENT = 64
 _PAGE = 4096
@@ -47,3 +50,28 @@ class Allocator:
         end = self._end_of.pop(start)
         del self._start_of[end], self._by_size[bisect_left(self._by_size, (end - start, start))]
         return end
+
+
+class DeferredAllocator:
+    """For sizes that vary. Each offset is a variable, which `offsets` finds for one call's sizes."""
+
+    def __init__(self) -> None:
+        self.size = variable("arena", 0)
+        self._events: list[tuple[str, int]] = []  # a block is taken at its first mention, and given back at its second
+
+    def take(self, size: int) -> int:
+        name = f"block{len(self._events)}"
+        self._events.append((name, size))
+        return variable(name, 0)
+
+    def give_back(self, start: int, size: int) -> None:
+        self._events.append((str(start), size))
+
+    def offsets(self, size_of: Callable[[int], int]) -> dict[str, int]:
+        arena, found = Allocator(), dict[str, int]()
+        for name, size in self._events:
+            if name in found:
+                arena.give_back(found[name], size_of(size))
+            else:
+                found[name] = arena.take(size_of(size))
+        return found | {str(self.size): arena.size}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lockstep.fuse.ir import Launch
 from lockstep.graph.ir import Graph, Node, Op, Value
 from lockstep.graph.loops import Matmul
-from lockstep.plan.allocator import Allocator, padded
+from lockstep.plan.allocator import Allocator, DeferredAllocator, padded
 
 
 class Region(Enum):
@@ -37,8 +37,8 @@ class Plan:
     last_uses: list[int]  # for each returned tensor, the position of the last node that needs it
 
 
-def plan_memory(graph: Graph, told_where: Container[Node] = ()) -> Plan:
-    """The library calls in `told_where` write their results to planned memory."""
+def plan_memory(graph: Graph, told_where: Container[Node] = (), deferred: DeferredAllocator | None = None) -> Plan:
+    """The library calls in `told_where` write their results to planned memory. Varying sizes need `deferred`."""
     places = {
         value: Place(Region.TENSOR, n) for n, value in enumerate((*graph.tensors, *(v.value for v in graph.outputs)))
     }
@@ -55,7 +55,7 @@ def plan_memory(graph: Graph, told_where: Container[Node] = ()) -> Plan:
             places |= {base: places[result] for result, base in node.takes.items() if result in places}
 
     last_use = {value: n for n, node in enumerate(graph.nodes) for value in (*node.reads, *node.defines)}
-    fixed, arena, last_uses = set(places), Allocator(), list[int]()
+    fixed, arena, last_uses = set(places), deferred or Allocator(), list[int]()
     for position, node in enumerate(graph.nodes):
         used = [value for value in dict.fromkeys((*node.reads, *node.defines)) if value not in fixed]
         dying = {value: None for value in used if last_use[value] == position}

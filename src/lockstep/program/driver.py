@@ -1,19 +1,18 @@
 """The fixed native loop that walks a table of launches.
 
 A call's *frame* is an array of 64-bit words: the named ones below, and then the addresses that differ between calls.
-Each argument in a table is a word of the frame plus a constant, so a table is built once and shared by all threads.
+Each argument in a table is a word of the frame plus a constant, so a table is built once for all calls of one shape.
 """
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from lockstep.native import jit
 from lockstep.native.ir import I32, I64, PTR, VOID, Module, Variable
-from lockstep.native.tensors import int64_array
 
 ZERO, ONE, THREADS, FRAME, STATUS, ARENA, CONSTANTS, RANDOM_STATE, NAMED_WORDS = range(9)
 """`FRAME` holds the frame's own address. A kernel whose check fails writes a nonzero `STATUS`, which ends the walk."""
@@ -28,22 +27,22 @@ class Entry(NamedTuple):
     arguments: list[Argument]
     times: int = ONE  # a word of the frame that multiplies `units`
 
-
-def encode(entries: Sequence[Entry]) -> ctypes.Array[ctypes.c_int64]:
-    words = [len(entries)]
-    for address, units, grain, arguments, times in entries:
-        words += [address, units, times, grain, len(arguments), *(word for argument in arguments for word in argument)]
-    return int64_array(words)
+    @property
+    def words(self) -> list[int]:
+        return [self.address, self.units, self.times, self.grain, len(self.arguments), *chain(*self.arguments)]
 
 
 @cache
 def walker() -> Any:
-    """A function `(table, frame, room for one entry's arguments)` that returns the status. It releases the GIL."""
+    """A function `(table, first word, entries, frame, room for one entry's arguments)` that returns the status.
+
+    It releases the GIL.
+    """
     module = Module()
-    f = module.function("walk", I64, PTR, PTR, PTR)
-    table, frame, arguments = f.parameters
-    cursor = Variable(table.at(I64, 1))
-    with f.loop(0, table.load(I64)):
+    f = module.function("walk", I64, PTR, I32, I32, PTR, PTR)
+    table, start, entries, frame, arguments = f.parameters
+    cursor = Variable(table.at(I64, start.cast("sext", I64)))
+    with f.loop(0, entries.cast("sext", I64)):
         entry = cursor.get()
         routine, units, times, grain, count = (entry.load(kind, n) for n, kind in enumerate((PTR, I64, I64, I64, I64)))
         units *= frame.load(I64, times)

@@ -14,7 +14,7 @@ from lockstep.graph.ir import Op, Require, Value
 from lockstep.lower.lowering import Lowered
 from lockstep.program import fx, pipeline
 from lockstep.program.aten import AtenProgram
-from lockstep.program.sized import SizedProgram
+from lockstep.program.sized import for_each_shape
 from lockstep.trace.ir import Number, Program, Trace
 
 GraphCompiler = Callable[[torch.fx.GraphModule, list[torch.Tensor]], Callable[..., Any]]
@@ -32,10 +32,7 @@ class ForeignBackend:
         def build(lowered: Lowered) -> Program:
             return ForeignProgram(lowered, self, shapes)
 
-        def compiler(lowered: Lowered) -> Program:
-            return build(lowered) if lowered.signature is None else SizedProgram(lowered, lowered.graph, build)
-
-        return pipeline.compile_trace(trace, compiler)
+        return pipeline.compile_trace(trace, lambda lowered: for_each_shape(lowered, build))
 
 
 class ForeignProgram(AtenProgram):

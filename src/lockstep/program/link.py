@@ -8,9 +8,11 @@ from lockstep.fuse.ir import Launch
 from lockstep.graph.ir import Failure, Graph, Node, Value
 from lockstep.graph.loops import Attention, Bernoulli, Matmul, Partition
 from lockstep.kernels.cpu import attention, blas, products, routines, twister
+from lockstep.kernels.cpu.schedule import Schedule
 from lockstep.plan.memory import Plan, Region
 from lockstep.program import driver
 from lockstep.program.driver import Argument, Entry
+from lockstep.program.formulas import Formulas
 
 _WORD = 8
 _FEW_THREADS = 3
@@ -26,6 +28,7 @@ class Linked:
         self.frame_words = self.first_returned + len(plan.last_uses)
         self.failures: list[Failure] = []  # the status is a position in this list, plus one
         self.kernels = routines.compile_kernels(node.kernel for node in graph.nodes if isinstance(node, Launch))
+        self.formulas = Formulas()
         self.entries: dict[Node, Entry] = {}
         for node in graph.nodes:
             match node:
@@ -64,12 +67,11 @@ class Linked:
         arguments = [*_plain(node.length, node.bands), status, *_plain(len(self.failures) + 1)]
         self.failures += node.failures
         arguments += [*(self.address(*buffer) for buffer in node.buffers), *_plain(*node.sizes)]
-        units, grain = kernel.schedule.split(node)
+        by_row = node.live is not None and not node.bands
+        units, grain = self.formulas.of(_split, kernel.schedule, by_row, node.length, node.bands, *node.sizes)
         if node.live:
             arguments[0] = (self.word(node.live.length), 0)
-            if not node.bands:
-                return Entry(kernel.address, units // node.length, grain, arguments, self.word(node.live.length))
-        return Entry(kernel.address, units, grain, arguments)
+        return Entry(kernel.address, units, grain, arguments, arguments[0][0] if by_row else driver.ONE)
 
     def word(self, number: Value) -> int:
         return driver.NAMED_WORDS + self.places[number].where
@@ -77,19 +79,23 @@ class Linked:
     def _matmul(self, node: Matmul) -> Entry:
         addresses = [self.address(view.value, view.offset) for view in (node.left, node.right, node.out)]
         if blas.suits(node):
-            words, units, grain = blas.describe(node)
+            words, work = blas.describe(node)
+            units, grain = self.formulas.of(blas.split, *work)
             entry = Entry(routines.matmul(node.out.dtype).address, units, grain, [*addresses, *_plain(*words)])
             rows, depth = blas.ROWS, blas.DEPTH
         else:
-            words, threads = products.describe(node)
-            entry = _shared(routines.product(node.out.dtype), [*addresses, *_plain(*words)], products.WORKERS, threads)
+            arguments = [*addresses, *_plain(*products.describe(node))]
+            word, units = self.formulas.of(_workers, *(size for _, size in arguments[products.BATCH : products.ADDS]))
+            arguments[products.WORKERS] = (word, units - 1)
+            entry = Entry(routines.product(node.out.dtype).address, units, 1, arguments, word)
             rows, depth = products.ROWS, products.DEPTH
         if node.live:
             entry.arguments[depth if node.live.summed else rows] = (self.word(node.live.length), 0)
         return entry
 
     def _attention(self, node: Attention) -> Entry:
-        words, views, units, grain = attention.describe(node, routines.product(node.out.dtype).address)
+        words, views, work = attention.describe(node, routines.product(node.out.dtype).address)
+        units, grain = self.formulas.of(attention.split, *work)
         assert node.keep is None or node.keep.dtype is torch.uint8
         arguments = _plain(*words)
         for view in views:
@@ -103,14 +109,16 @@ class Linked:
         return Entry(routine.address, 1, 1, [(driver.RANDOM_STATE, 0), self.address(node.result), *numbers])
 
 
-def _shared(routine: routines.Routine, arguments: list[Argument], workers: int, threads: int) -> Entry:
-    """For a routine that divides its work into as many units as the argument numbered `workers` says.
+def _split(schedule: Schedule, by_row: bool, length: int, *rest: int) -> tuple[int, int]:
+    """With `by_row` the units are those of one row, because the rows are counted as the program runs."""
+    units, grain = schedule.split(length, *rest)
+    return units // length if by_row else units, grain
 
-    Work for only a few threads has that many units, however many threads there are.
-    """
-    word, units = (driver.THREADS, 1) if threads > _FEW_THREADS else (driver.ONE, 1 << max(threads.bit_length() - 1, 0))
-    arguments[workers] = (word, units - 1)
-    return Entry(routine.address, units, 1, arguments, word)
+
+def _workers(*lengths: int) -> tuple[int, int]:
+    """A word of the frame and a factor that give a product's units. Work for only a few threads has that many."""
+    threads = products.threads_worth_waking(*lengths)
+    return (driver.THREADS, 1) if threads > _FEW_THREADS else (driver.ONE, 1 << max(threads.bit_length() - 1, 0))
 
 
 def _plain(*numbers: int) -> list[Argument]:

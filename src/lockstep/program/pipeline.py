@@ -14,6 +14,7 @@ from lockstep.fuse.fusion import fuse
 from lockstep.fuse.masks import pack_masks
 from lockstep.graph.check import checked
 from lockstep.graph.ir import CPU, Graph
+from lockstep.graph.signature import Binding
 from lockstep.graph.sizes import Undecided
 from lockstep.kernels.cpu import routines
 from lockstep.lower.lowering import Lowered, lower, lower_symbolically
@@ -28,9 +29,9 @@ from lockstep.passes.scatters import scatter_in_place
 from lockstep.passes.sparse_rows import keep_rows_sparse
 from lockstep.program.aten import AtenProgram
 from lockstep.program.differentiable import Compiler, DifferentiableProgram, Pass
-from lockstep.program.memory import ResultPool, return_freed_pages
-from lockstep.program.native import NativeProgram
-from lockstep.program.sized import SizedProgram
+from lockstep.program.memory import return_freed_pages
+from lockstep.program.native import NativeShapes
+from lockstep.program.sized import SizedProgram, for_each_shape
 from lockstep.trace.ir import Program, Trace
 
 T = TypeVar("T")
@@ -86,7 +87,7 @@ def compile_trace(
 
 
 def compile_for_aten(lowered: Lowered) -> Program:
-    return AtenProgram(lowered) if lowered.signature is None else SizedProgram(lowered, lowered.graph, AtenProgram)
+    return for_each_shape(lowered, AtenProgram)
 
 
 def compile_for_device(lowered: Lowered) -> Program:
@@ -121,10 +122,10 @@ def _optimise(lowered: Lowered) -> Graph:
 
 
 def _assemble(lowered: Lowered, graph: Graph) -> Program:
+    shapes = NativeShapes(lowered, graph)
     if lowered.signature is None:
-        return _timed(NativeProgram, lowered, graph)
-    pools = [ResultPool() for _ in graph.outputs]
-    return _timed(SizedProgram, lowered, graph, lambda sized: NativeProgram(sized, sized.graph, pools))
+        return _timed(shapes.link, Binding({}))
+    return _timed(SizedProgram, lowered, graph, shapes.link)
 
 
 def _timed(stage: Callable[..., T], *args: Any) -> T:

@@ -3,53 +3,38 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from lockstep.errors import Rerun
-from lockstep.fuse.text import fused_text
 from lockstep.graph import run
 from lockstep.graph.ir import Graph, Node, Op, Value, View
 from lockstep.graph.loops import Matmul
-from lockstep.lower.lowering import Lowered
 from lockstep.native.tensors import OVERLAP, Binder
-from lockstep.plan.memory import Plan, Region
+from lockstep.plan.memory import Place, Plan, Region
 from lockstep.program.memory import ResultPool
 from lockstep.trace.ir import Number
 
 
-class PlannedProgram:
-    """`graph` is `lowered.graph` after fusion. Programs that differ only in their sizes share `pools`."""
+class PlannedGraph:
+    """A fused graph with a place for each value. Its sizes may vary."""
 
-    def __init__(self, lowered: Lowered, graph: Graph, plan: Plan, pools: Sequence[ResultPool] = ()) -> None:
-        self.lowered = lowered
+    def __init__(self, graph: Graph, plan: Plan) -> None:
         self.graph = graph
         self.plan = plan
-        self.pinned = lowered.pinned
         self.library_calls = sum(isinstance(node, Op | Matmul) for node in graph.nodes)
         self.kernels = len(graph.nodes) - self.library_calls
         self.releases = _releases(graph.nodes, plan.last_uses)
-        self._binder = Binder([value.nbytes for value in graph.tensors], [v in graph.updates for v in graph.tensors])
+        self.written = [value in graph.updates for value in graph.tensors]
         self._numbers = struct.Struct("".join("d" if value.dtype.is_floating_point else "q" for value in graph.numbers))
-        self._pools = list(zip(pools or [ResultPool() for _ in graph.outputs], graph.outputs, strict=True))
-
-    def describe(self) -> str:
-        return f"arena: {self.plan.arena_bytes} bytes\n{fused_text(self.graph)}"
 
     def load_constants(self, device: torch.device) -> torch.Tensor:
         constants = torch.empty(self.plan.constant_bytes, dtype=torch.uint8, device=device)
         for value, tensor in self.graph.constants.items():
             typed(constants, self.plan.places[value].where, value).copy_(tensor)
         return constants
-
-    def bind(self, tensors: Sequence[torch.Tensor], addresses: Any) -> list[torch.Tensor]:
-        """The inputs followed by new outputs. A word for the address of each is written to `addresses`."""
-        bases = [*tensors, *[pool.take(view) for pool, view in self._pools]]
-        if not self._binder.bind(bases, addresses):
-            raise Rerun(OVERLAP)
-        return bases
 
     def pack(self, numbers: Sequence[Number], buffer: Any, offset: int) -> None:
         """Write a word for each number."""
@@ -59,11 +44,28 @@ class PlannedProgram:
             raise Rerun("an integer is too large for 64 bits") from error
 
 
+class Bases:
+    """The tensors of calls of one shape: inputs, which hold the values `inputs`, and then outputs."""
+
+    def __init__(
+        self, inputs: Sequence[Value], written: Sequence[bool], outputs: Sequence[View], pools: Sequence[ResultPool]
+    ) -> None:
+        self._binder = Binder([value.nbytes for value in inputs], written)
+        self._pools = list(zip(pools, outputs, strict=True))
+
+    def bind(self, tensors: Sequence[torch.Tensor], addresses: Any) -> list[torch.Tensor]:
+        """The inputs followed by new outputs. A word for the address of each is written to `addresses`."""
+        bases = [*tensors, *[pool.take(view) for pool, view in self._pools]]
+        if not self._binder.bind(bases, addresses):
+            raise Rerun(OVERLAP)
+        return bases
+
+
 class CallMemory:
     """One running call's values as tensors. `constants`, `numbers` and `arena` are bytes."""
 
-    def __init__(self, plan: Plan, constants: torch.Tensor, numbers: torch.Tensor) -> None:
-        self.places = plan.places
+    def __init__(self, places: Mapping[Value, Place], constants: torch.Tensor, numbers: torch.Tensor) -> None:
+        self.places = places
         self.constants = constants
         self.numbers = numbers
         self.arena: torch.Tensor | None = None

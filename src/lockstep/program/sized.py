@@ -1,4 +1,4 @@
-"""Programs for sizes that vary. The code is compiled once, and each shape gets its own memory plan and table."""
+"""Programs for sizes that vary. The code is compiled once, and each shape gets its own offsets in memory."""
 
 from __future__ import annotations
 
@@ -60,26 +60,28 @@ def at(program: Program, binding: Binding | None) -> Program:
     return program.at(binding) if isinstance(program, SizedProgram) and binding is not None else program
 
 
-class SizedProgram:
-    """`build` makes a program from `lowered` and `graph` once their sizes are plain numbers."""
+def by_copying(lowered: Lowered, graph: Graph, build: Callable[[Lowered], Program]) -> Callable[[Binding], Program]:
+    """For a `build` that needs a graph whose sizes are all plain numbers."""
+    template = Template(Lowered(graph, lowered.interface), opaque=(Kernel, Location))
+    return lambda binding: build(template.at(binding))
 
-    def __init__(self, lowered: Lowered, graph: Graph, build: Callable[[Lowered], Program]) -> None:
+
+class SizedProgram:
+    """`instantiate` makes the program for one shape of `graph`."""
+
+    def __init__(self, lowered: Lowered, graph: Graph, instantiate: Callable[[Binding], Program]) -> None:
         assert lowered.signature is not None
         self.graph = graph
         self.pinned = lowered.pinned
         self._signature = lowered.signature
         self._bind = Bindings(lowered.signature)
-        self._template = Template(Lowered(graph, lowered.interface), opaque=(Kernel, Location))
-        self._build = build
+        self._instantiate = instantiate
         self._instances: Recent[Program] = Recent()
         self._example = self.at(lowered.signature.bind(lowered.signature.example))  # it keeps the kernels loaded
         self.kernels, self.library_calls = self._example.kernels, self._example.library_calls
 
     def at(self, binding: Binding) -> Program:
         return self._instances.get(binding.key, self._instantiate, binding)
-
-    def _instantiate(self, binding: Binding) -> Program:
-        return self._build(self._template.at(binding))
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
         return self.at(self._bind(tensors))(tensors, numbers)
@@ -93,3 +95,9 @@ class SizedProgram:
         return "\n".join(
             [*inputs, f"where {', '.join(self._signature.guards) or 'nothing varies'}", fused_text(self.graph)]
         )
+
+
+def for_each_shape(lowered: Lowered, build: Callable[[Lowered], Program]) -> Program:
+    if lowered.signature is None:
+        return build(lowered)
+    return SizedProgram(lowered, lowered.graph, by_copying(lowered, lowered.graph, build))

@@ -35,16 +35,21 @@ _PITCH = (
 _WORK_PER_THREAD = 1 << 17
 
 
-def describe(node: Attention, product: int) -> tuple[list[int], list[View | None], int, int]:
-    """The first arguments, the operands, the units of work, and the fewest worth giving a thread."""
+def describe(node: Attention, product: int) -> tuple[list[int], list[View | None], list[int]]:
+    """The first arguments, the operands, and the arguments for `split`."""
     batch, heads, queries, width = node.query.shape
     _, key_heads, keys, value_width = node.value.shape
     factors = struct.unpack("2q", struct.pack("2d", node.scale, node.boost))
     flags = node.causal, node.safe, node.whole_rows
     words = [product, heads, heads // key_heads, queries, keys, width, value_width, *flags, *factors]
-    units = batch * (key_heads if node.grad else heads * -(-queries // _TILE_ROWS))
-    grain = max(1, _WORK_PER_THREAD * units // (batch * heads * queries * keys * width))
-    return words, [getattr(node, name) for name in (*OPERANDS, *GRADIENTS)], units, grain
+    operands = [getattr(node, name) for name in (*OPERANDS, *GRADIENTS)]
+    return words, operands, [node.grad is not None, batch * heads, batch * key_heads, queries, keys * width]
+
+
+def split(backward: bool, heads: int, key_heads: int, queries: int, work_per_query: int) -> tuple[int, int]:
+    """The units of work, and the fewest worth giving a thread. The heads are those of the whole batch."""
+    units = key_heads if backward else heads * -(-queries // _TILE_ROWS)
+    return units, max(1, _WORK_PER_THREAD * units // (heads * queries * work_per_query))
 
 
 class _Matrix(NamedTuple):

@@ -6,8 +6,10 @@ from math import prod
 
 import torch
 
+from lockstep.errors import Misfit
 from lockstep.graph import layout
 from lockstep.graph.loops import Matmul
+from lockstep.graph.sizes import hint
 from lockstep.kernels.cpu.elements import IN_MEMORY
 from lockstep.native import jit, symbols
 from lockstep.native.ir import I64, PTR, VOID, Function, Module, Reg, Variable
@@ -15,6 +17,7 @@ from lockstep.native.ir import I64, PTR, VOID, Function, Module, Reg, Variable
 _GEMM = {torch.float32: "sgemm_", torch.float64: "dgemm_"}
 _FLOPS_PER_THREAD = 1 << 18
 _SMALL = 1 << 18  # multiplications
+_LIMIT = 1 << 31
 
 # The arguments, as 64-bit words. Three of each are for the left, the right and the result. Batch dimensions follow,
 # innermost first, each as its size and three strides.
@@ -33,12 +36,12 @@ def suits(node: Matmul) -> bool:
     views = (node.left, node.right, node.out)
     if node.ranks or not symbols.address(_GEMM[node.out.dtype]) or jit.host().cpu.startswith("znver"):
         return False
-    large = prod(node.out.shape[-2:]) * node.left.shape[-1] > _SMALL
-    return large and all(map(layout.blas_layout, views)) and max(*node.left.shape, *node.right.shape) < 1 << 31
+    large = hint(prod(node.out.shape[-2:]) * node.left.shape[-1]) > _SMALL
+    return large and all(map(layout.blas_layout, views)) and max(map(hint, node.left.shape + node.right.shape)) < _LIMIT
 
 
-def describe(node: Matmul) -> tuple[list[int], int, int]:
-    """The arguments that follow the three addresses, the units of work, and the fewest worth giving a thread."""
+def describe(node: Matmul) -> tuple[list[int], list[int]]:
+    """The arguments that follow the three addresses, and those for `split`."""
     views = (node.left, node.right, node.out)
     layouts = [found for view in views if (found := layout.blas_layout(view))]
     *batch, rows, columns = node.out.shape
@@ -54,10 +57,15 @@ def describe(node: Matmul) -> tuple[list[int], int, int]:
     ]
     for dim in reversed(range(len(batch))):
         words += [batch[dim], *(view.strides[dim] for view in views)]
-    units = prod(batch)
-    # A few large products are better shared out by BLAS itself.
+    return words, [prod(batch), *words[: _BY_COLUMNS - ROWS]]
+
+
+def split(units: int, rows: int, columns: int, depth: int, *leads: int) -> tuple[int, int]:
+    """The units of work, and the fewest worth giving a thread. BLAS itself shares out a few large products better."""
+    if max(rows, columns, depth, *leads) >= _LIMIT:
+        raise Misfit("a matrix has grown too large for BLAS")
     few = units < 8 and rows * columns * depth > 16 * _FLOPS_PER_THREAD
-    return words, units, units if few else max(1, _FLOPS_PER_THREAD // (2 * rows * columns * depth))
+    return units, units if few else max(1, _FLOPS_PER_THREAD // (2 * rows * columns * depth))
 
 
 def write(module: Module, dtype: torch.dtype) -> None:

@@ -34,11 +34,15 @@ _WORK_PER_THREAD = 1 << 18  # multiplications
 Dim = tuple[int, ...]  # a size and three strides
 
 
-def describe(node: Matmul) -> tuple[list[int], int]:
-    """The arguments that follow the three addresses, and the most threads that are worth waking."""
+def describe(node: Matmul) -> list[int]:
+    """The arguments that follow the three addresses."""
     axes = [_merged(axis) for axis in node.axes()]
     lengths = [prod(dim[0] for dim in axis) for axis in axes]
-    return _words(axes, lengths, int(node.onto is not None)), prod(lengths) // _WORK_PER_THREAD
+    return _words(axes, lengths, int(node.onto is not None))
+
+
+def threads_worth_waking(batch: int, rows: int, columns: int, depth: int) -> int:
+    return batch * rows * columns * depth // _WORK_PER_THREAD
 
 
 def write_plain(arguments: Reg, matrices: Sequence[tuple[Reg, ...]], sizes: Sequence[Reg], adds: Reg) -> None:

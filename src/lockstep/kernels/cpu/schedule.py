@@ -6,7 +6,7 @@ from enum import IntEnum
 from functools import cached_property
 from math import prod
 
-from lockstep.fuse.ir import Kernel, Launch, size_number
+from lockstep.fuse.ir import Kernel, size_number
 from lockstep.graph import sizes
 from lockstep.graph.loops import MATH_OPS
 from lockstep.graph.sizes import Size, hint
@@ -115,15 +115,15 @@ class Schedule:
             lanes //= 2
         return lanes
 
-    def split(self, launch: Launch) -> tuple[int, int]:
-        """A launch's units of work, and the fewest worth giving a thread."""
+    def split(self, length: int, bands: int, *numbers: int) -> tuple[int, int]:
+        """The units of work in a launch with this length, bands and sizes, and the fewest worth giving a thread."""
         kernel = self.kernel
         rows, width = (
-            sizes.evaluate(size.terms, lambda each: launch.sizes[size_number(each)]) if type(size) is Size else size
-            for size in (launch.length * prod(kernel.outer), kernel.width)
+            sizes.evaluate(size.terms, lambda each: numbers[size_number(each)]) if type(size) is Size else size
+            for size in (length * prod(kernel.outer), kernel.width)
         )
         elements, blocks = rows * width, -(-width // BLOCK) if self.in_blocks else 1
-        units = (launch.bands or rows) * blocks if kernel.inner else -(-rows // BLOCK)
+        units = (bands or rows) * blocks if kernel.inner else -(-rows // BLOCK)
         if kernel.serial:
             return units, units
         return units, max(1, _WORK_PER_THREAD * units // (elements * max(self.cost, 1)))

@@ -31,7 +31,7 @@ from lockstep.program.gpu import device as devices
 from lockstep.program.gpu.check import CheckedProgram, Trust
 from lockstep.program.gpu.device import Device
 from lockstep.program.gpu.program import GpuProgram
-from lockstep.program.sized import SizedProgram
+from lockstep.program.sized import SizedProgram, at, by_copying, for_each_shape
 from lockstep.trace.ir import Program
 
 _log = logging.getLogger("lockstep.compile")
@@ -49,7 +49,7 @@ def compile_for_triton(lowered: Lowered) -> Program:
     device = devices.find(found.pop() if found else CPU)
     graph, trust = optimise(lowered.graph, device), Trust(may_capture=device.is_gpu)
     if lowered.signature is not None:
-        return _SizedGpuProgram(lowered, graph, device, trust)
+        return _sized(lowered, graph, device, trust)
     return _checked(GpuProgram(lowered, graph, device, trust), cache(partial(AtenProgram, lowered)), trust)
 
 
@@ -80,16 +80,16 @@ def _checked(program: GpuProgram, reference: Callable[[], Program], trust: Trust
     return CheckedProgram(program, reference, trust) if program.device.is_gpu else program
 
 
-class _SizedGpuProgram(SizedProgram):
-    def __init__(self, lowered: Lowered, graph: Graph, device: Device, trust: Trust) -> None:
-        self._reference = cache(partial(SizedProgram, lowered, lowered.graph, AtenProgram))
-        self._trust = trust
-        super().__init__(lowered, graph, lambda sized: GpuProgram(sized, sized.graph, device, trust))
+def _sized(lowered: Lowered, graph: Graph, device: Device, trust: Trust) -> Program:
+    reference = cache(partial(for_each_shape, lowered, AtenProgram))
+    build = by_copying(lowered, graph, lambda sized: GpuProgram(sized, sized.graph, device, trust))
 
-    def _instantiate(self, binding: Binding) -> Program:
-        program, reference = super()._instantiate(binding), self._reference
+    def instantiate(binding: Binding) -> Program:
+        program = build(binding)
         assert isinstance(program, GpuProgram)
-        return _checked(program, lambda: reference().at(binding), self._trust)
+        return _checked(program, lambda: at(reference(), binding), trust)
+
+    return SizedProgram(lowered, graph, instantiate)
 
 
 @cache

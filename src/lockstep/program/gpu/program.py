@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from lockstep.errors import Rerun
+from lockstep.fuse.text import fused_text
 from lockstep.graph import randomness, run, schema
 from lockstep.graph.gpu import HostOp, Philox, views
 from lockstep.graph.ir import Graph, Op, Value, View
@@ -28,7 +29,7 @@ from lockstep.program.gpu.placement import Placement
 from lockstep.program.gpu.tune import tuned
 from lockstep.program.gpu.workspace import Capture, Workspace
 from lockstep.program.memory import ResultPool
-from lockstep.program.planned import CallMemory, PlannedProgram
+from lockstep.program.planned import Bases, CallMemory, PlannedGraph
 from lockstep.trace.ir import Number
 
 MOST_CAPTURES = 32
@@ -61,10 +62,12 @@ class _NoPool(ResultPool):
         return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=view.value.device)
 
 
-class GpuProgram(PlannedProgram):
+class GpuProgram(PlannedGraph):
     def __init__(self, lowered: Lowered, graph: Graph, device: Device, standing: Standing | None = None) -> None:
         self.replay = plan_replay(graph, device.where)
-        super().__init__(lowered, graph, self.replay.memory, [_NoPool()] * len(graph.outputs))
+        super().__init__(graph, self.replay.memory)
+        self.lowered, self.pinned = lowered, lowered.pinned
+        self.bases = Bases(graph.tensors, self.written, graph.outputs, [_NoPool()] * len(graph.outputs))
         self.device = device
         self.standing = standing or Standing(may_capture=False)
         self.linked = Linked(self.replay, device, partial(tuned, device))
@@ -80,7 +83,8 @@ class GpuProgram(PlannedProgram):
 
     def describe(self) -> str:
         sources = dict.fromkeys(source.text for source in self.linked.sources.values())
-        return "\n".join([*sorted(self.standing.notices), replay_text(self.replay), super().describe(), "", *sources])
+        launches = f"arena: {self.plan.arena_bytes} bytes\n{fused_text(self.graph)}"
+        return "\n".join([*sorted(self.standing.notices), replay_text(self.replay), launches, "", *sources])
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
         with self.prepared(tensors, numbers) as call:
@@ -115,7 +119,9 @@ class Call:
         self.host[self.linked.frame_word] = self._frame.data_ptr()
         self.host[self.linked.constants_word] = program.constants.data_ptr()
         self.placement = Placement(program.replay, self.linked, len(program.graph.tensors))
-        self.memory = CallMemory(program.plan, program.constants, self._frame_bytes[self.linked.first_number * WORD :])
+        self.memory = CallMemory(
+            program.plan.places, program.constants, self._frame_bytes[self.linked.first_number * WORD :]
+        )
         self.bases: list[torch.Tensor] = []
         self.capture: Capture | None = None
         self._seen: set[Hashable] = set()
@@ -130,7 +136,7 @@ class Call:
     def prepare(self, workspace: Workspace, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> None:
         program, addresses = self.program, self.host[self.linked.first_tensor : self.linked.first_returned]
         program.pack(numbers, self.host, self.linked.first_number * WORD)
-        self.bases = program.bind(tensors, addresses.ctypes.data)
+        self.bases = program.bases.bind(tensors, addresses.ctypes.data)
         if self.placement.update(self.bases, addresses, program.standing.may_capture):
             workspace.captures.pop(self, None)
         workspace.reserve(self.placement.arena_bytes)

@@ -1,0 +1,58 @@
+"""Numbers in a table that depend on a call's sizes, so that one table serves every shape.
+
+Each is a polynomial in the sizes and in further variables: an arena offset, or a share of work that a function chooses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from lockstep.graph.signature import Binding
+from lockstep.graph.sizes import Monomial, Size, hint, variable
+
+
+class Formulas:
+    def __init__(self) -> None:
+        self._calls: dict[tuple[Any, ...], list[str]] = {}
+
+    def of(self, function: Callable[..., Sequence[int]], *arguments: Any) -> Sequence[int]:
+        """What `function` will return once its arguments are plain numbers. Identical layers share one call."""
+        example = function(*map(hint, arguments))
+        if Size not in map(type, arguments):
+            return example
+        names = [f"share{len(self._calls)}_{place}" for place in range(len(example))]
+        return list(map(variable, self._calls.setdefault((function, *arguments), names), example))
+
+    def at(self, binding: Binding) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for (function, *arguments), names in self._calls.items():
+            found.update(zip(names, function(*map(binding.size, arguments)), strict=True))
+        return found
+
+
+class Words:
+    """An array of sizes. A shape is kept as the values of their few distinct monomials."""
+
+    def __init__(self, words: Sequence[int]) -> None:
+        self._monomials: dict[Monomial, int] = {}
+        terms = [
+            (place, scale, self._monomials.setdefault(monomial, len(self._monomials)))
+            for place, word in enumerate(words)
+            if type(word) is Size
+            for monomial, scale in word.terms
+        ]
+        self.fixed = np.array([0 if type(word) is Size else word for word in words], np.int64)
+        places, self._scales, self._which = np.array(terms, np.int64).reshape(-1, 3).T.copy()
+        self._places, self._starts = np.unique(places, return_index=True)
+
+    def values(self, binding: Binding) -> np.ndarray:
+        return np.array([prod(map(binding.value, monomial)) for monomial in self._monomials], np.int64)
+
+    def fill(self, array: np.ndarray, values: np.ndarray) -> None:
+        """`array` started as a copy of `fixed`."""
+        if len(values):
+            array[self._places] = np.add.reduceat(self._scales * values[self._which], self._starts)
