@@ -1,6 +1,7 @@
 import random
 from functools import partial
 from itertools import product
+from math import prod
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 import lockstep
 from lockstep.graph.ir import Op
+from lockstep.graph.loops import Matmul
 
 
 def random_case(seed):
@@ -113,3 +115,57 @@ def test_a_backward_that_runs_later_gets_the_values_as_they_were_saved():
             sum(part.square().mean() for part in net(x)).backward()
     assert lockstep.stats(compiled).compiled and len(graphs) > 1
     torch.testing.assert_close(*([weight.grad for weight in net.parameters()] for net in (compiled, eager)))
+
+
+def winograd_points(graphs):
+    """How many points each product over images or their tiles has, and 1 for a direct convolution."""
+    batches = (prod(dim[0] for dim in node.axes()[0]) for node in nodes_of(graphs, Matmul) if node.ranks != (2, 2, 2))
+    return sorted(batches)
+
+
+@pytest.mark.parametrize(
+    ("convolve", "shape", "outputs", "points"),
+    [
+        (partial(F.conv2d, padding=1), (2, 32, 12, 14), 40, [4, 4, 4]),
+        (partial(F.conv2d, padding=(0, 2)), (3, 33, 13, 9), 32, [4, 4, 4]),
+        (partial(F.conv2d, padding=1), (4, 128, 16, 18), 130, [4, 16, 16]),
+        (partial(F.conv2d, padding=(2, 0)), (5, 128, 15, 17), 128, [4, 16, 16]),
+        (partial(F.conv_transpose2d, padding=(1, 0)), (2, 32, 11, 14), 32, [4, 4, 4]),
+        (partial(F.conv2d, padding=1), (2, 32, 6, 6), 40, [1, 1, 1]),
+    ],
+)
+def test_wide_3_by_3_convolutions_take_fewer_products(convolve, shape, outputs, points):
+    torch.manual_seed(0)
+    x, weight = torch.randn(shape).relu(), torch.randn(outputs, shape[1], 3, 3) / 16
+    with programs() as graphs:
+        needs_no_library(with_backward(convolve), x.requires_grad_(), weight.requires_grad_())
+    assert winograd_points(graphs) == points
+
+
+def test_a_nan_reaches_only_the_windows_that_hold_it_and_flat_regions_stay_flat():
+    x, weight = torch.full((4, 128, 16, 16), 0.3), torch.randn(128, 128, 3, 3)
+    x[0, 5, 6, 9], x[1, :, :7] = torch.nan, 0
+    compiled = lockstep.compile(F.conv2d)
+    with programs() as graphs:
+        result = [compiled(x, weight, None, 1, 1) for _ in range(2)][-1]
+    assert lockstep.stats(compiled).compiled and winograd_points(graphs) == [16]
+    assert torch.equal(result.isnan(), F.conv2d(x, weight, None, 1, 1).isnan())
+    assert not result[1, :, :6].any()
+    assert (result[2, :, 2:-2, 2:-2] == result[2, :, 2:3, 2:3]).all()
+
+
+@pytest.mark.parametrize(("channels", "points"), [(32, [4, 4, 4]), (128, [4, 16, 16])])
+def test_tiles_cover_images_of_any_size(channels, points):
+    weight = torch.randn(channels, channels, 3, 3, dtype=torch.float64, requires_grad=True)
+
+    def step(x):
+        result = F.conv2d(x, weight, padding=1)
+        return result.detach(), *torch.autograd.grad(result.square().mean(), (x, weight))
+
+    compiled = lockstep.compile(step)
+    for number, (height, width) in enumerate([(20, 18), (19, 21), (19, 21), (2, 3), (3, 2), (8, 6), (5, 7)]):
+        x = torch.randn(3, channels, height, width, dtype=torch.float64, requires_grad=True)
+        with programs() as graphs:
+            torch.testing.assert_close(compiled(x), step(x))
+        assert lockstep.stats(compiled).compiled == (number >= 2)
+        assert winograd_points(graphs) == (points if number == 2 else [])

@@ -17,6 +17,7 @@ from lockstep.graph import layout
 from lockstep.graph.ir import Value, View
 from lockstep.graph.sizes import Size, hint
 from lockstep.passes.emitter import Emitter
+from lockstep.passes.rules import winograd
 from lockstep.passes.rules.matmul import multipliable, multiply
 from lockstep.passes.rules.registry import rule
 from lockstep.passes.rules.shapes import narrow
@@ -47,6 +48,11 @@ class _Geometry(NamedTuple):
     @property
     def steps_of_one(self) -> list[int]:
         return [1] * len(self.kernel)
+
+    def winograd_sides(self, x: View, result: View) -> int:
+        if self.groups > 1 or list(self.kernel) != [3, 3] or not self.stride == self.dilation == self.steps_of_one:
+            return 0
+        return winograd.sides_worth_it((x.shape[1], result.shape[1]), x.shape[0], result.shape[2:])
 
 
 def _geometry(out: Emitter, x: Term, weight: Term, settings: Sequence[Any]) -> _Geometry:
@@ -90,6 +96,11 @@ def _among_zeros(out: Emitter, x: View, sizes: Sequence[int], starts: Sequence[i
 def _padded(out: Emitter, x: View, geometry: _Geometry) -> View:
     sizes = [size + 2 * pad for size, pad in zip(x.shape[2:], geometry.padding, strict=True)]
     return _among_zeros(out, x, sizes, geometry.padding, geometry.steps_of_one)
+
+
+def _in_tiles(out: Emitter, x: View, margins: Sequence[int], sizes: Sequence[int], sides: int) -> View:
+    padded = zip(x.shape[2:], margins, winograd.spare(sizes, sides), strict=True)
+    return _among_zeros(out, x, [size + 2 * margin + spare for size, margin, spare in padded], margins, [1, 1])
 
 
 def _dims(view: View, dims: Sequence[int]) -> Dims:
@@ -155,6 +166,9 @@ def _slide(out: Emitter, x: View, weight: View, result: View, geometry: _Geometr
 
 
 def _convolve(out: Emitter, x: View, weight: View, result: View, geometry: _Geometry) -> Term:
+    if sides := geometry.winograd_sides(x, result):
+        tiled = _in_tiles(out, x, geometry.padding, result.shape[2:], sides)
+        return winograd.convolve(out, tiled, weight, result.shape[2:], sides, backward=False)
     return _slide(out, _padded(out, x, geometry), weight, result, geometry, backward=False)
 
 
@@ -162,6 +176,9 @@ def _transposed(out: Emitter, x: View, weight: View, result: View, geometry: _Ge
     plain = geometry._replace(stride=geometry.steps_of_one)
     if not geometry.depthwise and (geometry != plain or min(geometry.margins) < 0):
         return _transposed_by_taps(out, x, weight, result.shape, geometry)
+    if sides := geometry.winograd_sides(x, result):
+        tiled = _in_tiles(out, x, geometry.margins, result.shape[2:], sides)
+        return winograd.convolve(out, tiled, weight, result.shape[2:], sides, backward=True)
     sizes = [sum(each) for each in zip(result.shape[2:], geometry.margins, geometry.padding, strict=True)]
     spread = _among_zeros(out, x, sizes, geometry.margins, geometry.stride)
     return _slide(out, spread, weight, result, plain, backward=True)
@@ -190,6 +207,10 @@ def _transposed_by_taps(out: Emitter, x: View, weight: View, shape: Sequence[int
 
 
 def _to_weight(out: Emitter, x: View, grad: View, geometry: _Geometry) -> Term:
+    if geometry.winograd_sides(x, grad):
+        margins, sizes = ((x, geometry.padding), (grad, [0, 0])), grad.shape[2:]
+        x, grad = (_in_tiles(out, *each, sizes, winograd.WEIGHT_SIDES) for each in margins)
+        return winograd.to_weight(out, x, grad, sizes)
     rank, x = len(x.shape), _padded(out, x, geometry)
     starts, window = _pixels(x, grad.shape[2:], geometry.stride), _window(x, geometry)
     if geometry.depthwise:
