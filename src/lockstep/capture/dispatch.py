@@ -164,9 +164,11 @@ class Dispatcher:
 
     def _prepare(self, position: Position, segment: Segment, call: CallReport, *roots: Any) -> bool:
         """Compile a segment if this is the first call to match it."""
-        if not segment.script.matches(*roots):
-            return False
-        with _compiling, _rare_collection():
+        with _rare_collection():
+            return segment.script.matches(*roots) and self._compile(position, segment, call)
+
+    def _compile(self, position: Position, segment: Segment, call: CallReport) -> bool:
+        with _compiling:
             if segment.run is not None:
                 return True
             started, graph = time.perf_counter(), segment.graph
