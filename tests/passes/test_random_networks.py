@@ -7,6 +7,8 @@ import torch
 from operators.against_eager import agree
 from torch.nn import functional as F
 
+from lockstep.passes import recompute
+
 SIDE = 16
 
 ON_TOKENS = [
@@ -41,6 +43,11 @@ ON_IMAGES = [
     lambda x, y, w, v: (x.flatten(2) @ w).view(x.shape) + F.group_norm(y, 2),
     lambda x, y, w, v: F.pixel_unshuffle(F.pixel_shuffle(x, 2).sigmoid(), 2) + x.amax(1, keepdim=True),
 ]
+
+
+@pytest.fixture(autouse=True)
+def recompute_at_any_size(monkeypatch):
+    monkeypatch.setattr(recompute, "_FEWEST_BYTES", 0)
 
 
 def through(layers, pick, x, weight, vector):

@@ -25,6 +25,7 @@ from lockstep.passes.find_attention import find_attention
 from lockstep.passes.inline import inline
 from lockstep.passes.live_rows import skip_dead_rows
 from lockstep.passes.prune import drop_templates, prune
+from lockstep.passes.recompute import recompute_operands
 from lockstep.passes.scatters import scatter_in_place
 from lockstep.passes.sparse_rows import keep_rows_sparse
 from lockstep.program.aten import AtenProgram
@@ -39,7 +40,8 @@ T = TypeVar("T")
 _log = logging.getLogger("lockstep.compile")
 
 OPERATOR_PASSES: tuple[Pass, ...] = (skip_dead_rows, keep_rows_sparse)
-PASSES: tuple[Pass, ...] = (prune, accumulate_products, scatter_in_place, prune, inline, prune, fuse, pack_masks)
+LOOP_PASSES: tuple[Pass, ...] = (prune, accumulate_products, scatter_in_place, prune, inline, prune)
+PASSES: tuple[Pass, ...] = (*LOOP_PASSES, recompute_operands, fuse, pack_masks)
 
 
 def compile_through_cache(trace: Trace) -> Program:
