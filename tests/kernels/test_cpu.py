@@ -155,3 +155,14 @@ def test_results_do_not_depend_on_the_number_of_threads():
         torch.set_num_threads(threads)
     torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)
     torch.testing.assert_close(results[0], results[2], rtol=0, atol=0)
+
+
+def test_a_few_long_sums_are_taken_in_short_blocks(monkeypatch):
+    monkeypatch.setattr(blas, "suits", lambda node: False)
+    torch.manual_seed(0)
+    left, right = torch.randn(50, 1, 1280), torch.randn(50, 1280, 10)
+    compiled = lockstep.compile(lambda left, right: left @ right)
+    result = [compiled(left, right) for _ in range(2)][-1]
+    assert lockstep.stats(compiled).compiled
+    exact = left.double() @ right.double()
+    assert (result - exact).norm() / exact.norm() < 1.5 * torch.finfo(torch.float32).eps

@@ -25,6 +25,8 @@ PLAIN_WORDS = _FIRST_AXIS + 4 * 5
 
 _BLOCK_BYTES = 1 << 18
 _DEPTH_BYTES = 1280
+# Eager takes a few long sums as dot products, each in many parts. Short blocks round as little, and cost little there.
+_FEW_RESULTS, _SHORT_DEPTH = 64, 48
 _MOST_COLUMNS = 1024
 _STRIP = 48
 _CHUNK = 16  # steps of depth that are packed across a whole block, where each is a row in memory
@@ -174,7 +176,8 @@ class _Block:
         with f.when((first_row >= end_row) | (length.test("eq", 0) & adding.test("ne", 0))):
             f.leave()
         self.spare_rows.store(f.constant_vector(range(0, tiling.rows * tiling.columns, tiling.columns), I64))
-        thickness = self._evenly(length, f.constant(self.most_depth), 4)
+        few = self.arguments.load(I64, ROWS) * self.arguments.load(I64, COLUMNS) <= _FEW_RESULTS
+        thickness = self._evenly(length, few.select(f.constant(_SHORT_DEPTH), self.most_depth), 4)
         fitting = (f.constant(self.room, I64) / thickness).intrinsic("smin", _MOST_COLUMNS) & -tiling.columns
         breadth = self._evenly(end_column - first_column, fitting, tiling.columns)
         with f.loop(first_column, end_column, breadth) as column:
