@@ -9,6 +9,7 @@ import transformers
 from torch.nn import functional as F
 
 import lockstep
+from lockstep.graph.loops import Matmul
 from lockstep.kernels.cpu import blas
 from lockstep.program import memory, native, sized
 
@@ -138,15 +139,28 @@ def test_shapes_share_a_table_until_the_logits_need_more_chunks(monkeypatch, thr
     links = mock.Mock(wraps=native.Linked)
     monkeypatch.setattr(native, "Linked", links)
 
-    def step(hidden, weight, labels):
-        loss = F.cross_entropy(F.linear(hidden.tanh(), weight), labels)
-        return loss.detach(), *torch.autograd.grad(loss, (hidden, weight))
+    head = torch.nn.Linear(4, 8200)
 
-    compiled, weight = lockstep.compile(step, dynamic=True), torch.randn(8200, 4, requires_grad=True)
-    for number, rows in enumerate((40, 40, 7, 1023, 1025, 40, 1400, 1536, 1537, 1025)):
+    def step(hidden, labels):
+        loss = F.cross_entropy(head(hidden.tanh()), labels)
+        return loss.detach(), *torch.autograd.grad(loss, (hidden, *head.parameters()))
+
+    compiled = lockstep.compile(step, dynamic=True)
+    for number, rows in enumerate((1024, 1024, 7, 1023, 1025, 40, 1400, 1536, 1537, 1025)):
         labels = torch.randint(0, 8200, (rows,)).masked_fill(torch.arange(rows) % 5 == 1, -100)
-        args = torch.randn(rows, 4, requires_grad=True), weight, labels
+        args = torch.randn(rows, 4, requires_grad=True), labels
         torch.testing.assert_close(compiled(*args), step(*args))
         assert lockstep.stats(compiled).compiled == (number > 0)
     assert lockstep.stats(compiled).compilations == 1
-    assert links.call_count == 3  # for one chunk, three and four
+    assert [sum(isinstance(n, Matmul) for n in call.args[0].nodes) for call in links.call_args_list] == [6, 3, 9, 12]
+
+
+def test_shared_heads_may_vary_in_number():
+    def attend(query, key):
+        return F.scaled_dot_product_attention(query, key, key, enable_gqa=True, scale=0.3)
+
+    compiled = lockstep.compile(attend, dynamic=True)
+    for heads, length in ((12, 5), (12, 5), (12, 7), (6, 9)):
+        args = torch.randn(2, heads, length, 8), torch.randn(2, 3, length, 8)
+        torch.testing.assert_close(compiled(*args), attend(*args))
+    assert lockstep.stats(compiled).compiled and lockstep.stats(compiled).compilations == 1

@@ -14,7 +14,7 @@ import torch
 from lockstep.fuse.ir import Instruction, Kernel, Launch
 from lockstep.graph.ir import Graph, Live, Node, Value, View
 from lockstep.graph.loops import Matmul, with_views
-from lockstep.graph.sizes import Size, hint
+from lockstep.graph.sizes import Size, hint, variable
 
 _FEWEST_ROWS = 512
 _FEWEST_ELEMENTS = 1 << 22
@@ -91,7 +91,7 @@ def _chunked(graph: Graph, maker: Matmul, live: Live, count: int) -> Graph | Non
         return None
     nodes: list[Node] = []
     for number, start in enumerate(starts):
-        part = Live(Value(torch.int64, 1), live.rows - start if start == starts[-1] else rows, live.width)
+        part = Live(Value(torch.int64, 1), _rest(live.rows, start, rows) if start == starts[-1] else rows, live.width)
         small = {value: Value(value.dtype, rows * live.width) for value in local}
         nodes.append(_count(maker, live, part, start))
         for node in members:
@@ -102,6 +102,11 @@ def _chunked(graph: Graph, maker: Matmul, live: Live, count: int) -> Graph | Non
                 nodes.append(_launch_part(node, part, start, bands, small))
     replaced: dict[Node, Sequence[Node]] = {**dict.fromkeys(members, ()), members[1]: nodes}
     return replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))
+
+
+def _rest(rows: int, start: int, most: int) -> int:
+    """The rows of the last chunk. Where they vary, the recording may have had none there, so their hint is `most`."""
+    return variable(f"({rows} - {start})", most) if type(rows) is Size else rows - start
 
 
 def _pitches(launch: Launch) -> list[int] | None:

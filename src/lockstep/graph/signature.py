@@ -91,12 +91,12 @@ _Maker = Callable[[Binding, dict[Value, Value]], Any]
 class Template:
     """Copies a structure of graph parts with each size replaced by its value. Parts with no such size are shared.
 
-    `opaque` lists the types that are never looked into.
+    `opaque` lists the types that are never looked into. Without `varies`, nothing is.
     """
 
-    def __init__(self, part: Any, opaque: tuple[type, ...] = ()) -> None:
+    def __init__(self, part: Any, opaque: tuple[type, ...] = (), varies: bool = True) -> None:
         self._opaque = opaque
-        self._make = self._maker(part) or (lambda binding, values: part)
+        self._make = (varies and self._maker(part)) or (lambda binding, values: part)
 
     def at(self, binding: Binding) -> Any:
         return self._make(binding, {})

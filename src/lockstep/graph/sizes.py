@@ -47,6 +47,7 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
         return type(other) is Size and self._hash == other._hash and self.terms == other.terms
 
     def __repr__(self) -> str:
+        """Python that gives its value. A lone variable is its own source."""
         parts = [
             "*".join([*([str(scale)] if scale != 1 or not m else []), *(v.source for v in m)])
             for m, scale in self.terms

@@ -98,8 +98,7 @@ class _Code(PlannedGraph):
     def template(self, nodes: Sequence[Node], *parts: Any) -> Template:
         """Gives the places of the nodes' values and then `parts`, for a binding that `complete` has been given."""
         places = {value: self.plan.places[value] for node in nodes for value in (*node.reads, *node.defines)}
-        opaque = (Kernel, Location) if self._offsets else (tuple,)  # with fixed sizes there is nothing to look for
-        return Template((places, *parts), opaque)
+        return Template((places, *parts), opaque=(Kernel, Location), varies=self._offsets is not None)
 
     def complete(self, binding: Binding) -> Binding:
         if self._offsets is None:

@@ -22,7 +22,7 @@ from lockstep.native.ir import F64, I8, I64, PTR, VOID, Module, Reg, Type, Varia
 FORWARD, BACKWARD = "attention", "attention_backward"
 
 # The arguments, as 64-bit words. Each operand follows them as its address, or 0, and its four strides.
-_PRODUCT, _HEADS, _SHARING, _QUERIES, _KEYS, _WIDTH, _VALUE_WIDTH = range(7)
+_PRODUCT, _HEADS, _KEY_HEADS, _QUERIES, _KEYS, _WIDTH, _VALUE_WIDTH = range(7)
 _CAUSAL, _SAFE, _WHOLE_ROWS, _SCALE, _BOOST, _FIRST = range(7, 13)
 OPERANDS = ("query", "key", "value", "bias", "keep", "out", "top", "total")
 GRADIENTS = ("grad", "to_query", "to_key", "to_value", "to_bias")
@@ -41,7 +41,7 @@ def describe(node: Attention, product: int) -> tuple[list[int], list[View | None
     _, key_heads, keys, value_width = node.value.shape
     factors = struct.unpack("2q", struct.pack("2d", node.scale, node.boost))
     flags = node.causal, node.safe, node.whole_rows
-    words = [product, heads, heads // key_heads, queries, keys, width, value_width, *flags, *factors]
+    words = [product, heads, key_heads, queries, keys, width, value_width, *flags, *factors]
     operands = [getattr(node, name) for name in (*OPERANDS, *GRADIENTS)]
     return words, operands, [node.grad is not None, batch * heads, batch * key_heads, queries, keys * width]
 
@@ -76,9 +76,10 @@ class _Writer:
         self.lanes = vector_bits // self.element.bits
         self.vector = self.element.times(self.lanes)
         self.arguments = f.parameters[2]
-        self.heads, self.sharing, self.queries, self.keys, self.width, self.value_width = (
+        self.heads, key_heads, self.queries, self.keys, self.width, self.value_width = (
             self.arguments.load(I64, word) for word in range(_HEADS, _CAUSAL)
         )
+        self.sharing = self.heads / key_heads
         self.causal, self.safe, self.whole_rows = (
             self.arguments.load(I64, word).test("ne", 0) for word in range(_CAUSAL, _SCALE)
         )
