@@ -303,7 +303,7 @@ class SymbolicShapes:
         from torch import _meta_registrations
 
         # PyTorch 2.11 branches on the remainder to round a pooled size down, which would guard every size's parity.
-        with self._mode, python_kernels(), mock.patch.object(_meta_registrations, "div_rtn", floordiv, create=True):
+        with self._mode, _python_kernels(), mock.patch.object(_meta_registrations, "div_rtn", floordiv, create=True):
             yield
 
     @classmethod
@@ -317,11 +317,22 @@ class SymbolicShapes:
         return shapes.equalities() > 0
 
 
-def python_kernels() -> contextlib.AbstractContextManager[Any]:
+def _python_kernels() -> contextlib.AbstractContextManager[Any]:
     """Where an operator is also written in Python, use that on this thread."""
     from torch._dispatch.python import enable_python_dispatcher
 
     return enable_python_dispatcher()
+
+
+@contextlib.contextmanager
+def python_matmul() -> Iterator[None]:
+    """Attention also calls dropout, whose Python kernel does not make the calls that eager makes."""
+    from unittest import mock
+
+    dropout = torch.ops.aten.dropout.default
+    kernels, found = (mock.patch.dict(each, clear=True) for each in (dropout.py_kernels, dropout._dispatch_cache))
+    with kernels, found, _python_kernels():
+        yield
 
 
 def shares_version(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -14,7 +14,7 @@ from lockstep.tools.bench import schedule
 from lockstep.tools.bench.job import Mode
 from lockstep.tools.bench.process import Lost, Process
 from lockstep.tools.bench.row import Row
-from lockstep.tools.bench.suites import SUITES
+from lockstep.tools.bench.suites import LIBRARIES, SUITES
 
 MODEL = """
 import os
@@ -106,6 +106,7 @@ def test_running_out_of_memory_is_reported_as_that(tmp_path):
     ("suite", "name"), [("huggingface", "llama"), ("timm", "regnety_002"), ("small", "linear_1000")]
 )
 def test_a_model_of_each_suite_takes_a_step(suite, name):
+    pytest.importorskip(LIBRARIES.get(suite, "torch"))
     work = Mode().build(SUITES[suite][name])
     weight = list(work.training.model.parameters())[-1]
     before = weight.detach().clone()

@@ -127,7 +127,7 @@ class SymbolicStandIns(StandIns):
 
     def calling(self, target: Any) -> AbstractContextManager[Any]:
         uses_matmul = self._matmul_fixes_sizes and getattr(target, "__name__", "") in _CALLING_MATMUL
-        return torch_private.python_kernels() if uses_matmul else nullcontext()
+        return torch_private.python_matmul() if uses_matmul else nullcontext()
 
     def run_view(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
         try:

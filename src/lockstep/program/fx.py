@@ -65,15 +65,6 @@ def _in_memory_order(view: View) -> View:
     return layout.permute(view, layout.memory_order(view.strides))
 
 
-def _drawing_in_order(node: Op) -> Op:
-    """Eager fills a mask in the order of its memory, and a backend may only keep to the order of its dims."""
-    (mask,) = node.updates
-    if mask.value.device == CPU and not routines.bernoulli():  # this build of PyTorch draws in some other way
-        return node
-    blank = layout.permute(node.args[0], layout.memory_order(mask.strides))
-    return replace(node, args=(blank, *node.args[1:]), updates=(_in_memory_order(mask),))
-
-
 class _Writer:
     def __init__(self) -> None:
         self.graph = fx.Graph()
@@ -154,8 +145,8 @@ class _Writer:
         name = schema.name_of(node.op)
         if schema.reads_grad_mode(node.op) and node.results[-1] is not None:
             raise Unsupported(f"{node.op} can't be handed to another backend for training", node.where)
-        if node.op is aten.bernoulli_.float:
-            node = _drawing_in_order(node)
+        if node.op is aten.bernoulli_.float and (node.updates[0].value.device != CPU or routines.bernoulli()):
+            return self._draw_mask(node)
         has_numbers = any(type(each) is Scalar for each in operands((node.args, tuple(node.kwargs.values()))))
         elementwise = torch.Tag.pointwise in node.op.tags and not schema.draws_random_numbers(node.op)
         in_place = node.op.namespace == "aten" and name.endswith("_") and hasattr(aten, name[:-1])
@@ -163,6 +154,20 @@ class _Writer:
             self._operate_purely(node, name.removesuffix("_"))
         else:
             self._operate_on_copies(node)
+
+    def _draw_mask(self, node: Op) -> None:
+        """Eager fills a mask in the order of its memory, and a backend may only keep to the order of its dims.
+
+        On a CPU it compares one float64 draw an element with the probability. That is spelt out, because Inductor in
+        PyTorch 2.13 can read a mask before `bernoulli_` has written it.
+        """
+        order, mask = layout.memory_order(node.updates[0].strides), _in_memory_order(node.updates[0])
+        if mask.value.device != CPU:
+            blank = layout.permute(node.args[0], order)
+            return self._operate_on_copies(replace(node, args=(blank, *node.args[1:]), updates=(mask,)))
+        draws = self.call(aten.rand.default, list(mask.shape), dtype=torch.float64, device=CPU)
+        kept = self.call(aten.lt.Scalar, draws, node.args[1] if len(node.args) > 1 else 0.5)
+        self.hold(mask, self.call(aten._to_copy.default, kept, dtype=mask.dtype))
 
     def _operate_on_copies(self, node: Op) -> None:
         updates = iter(node.updates)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -229,6 +229,22 @@ def _by_formula(name: str, out: Emitter, *args: Any, **kwargs: Any) -> Any:
 
     operands = [convert(operand, place) for place, operand in enumerate(args)]
     return _FORMULAS[name](*operands, **{key: convert(operand, key) for key, operand in kwargs.items()})
+
+
+@cache
+def _ignores_a_lone_nan() -> bool:
+    """PyTorch 2.11 does, where `clamp` has one bound and that is a number."""
+    return not torch.zeros(1, dtype=torch.float32, device="cpu").clamp(max=math.nan).isnan()
+
+
+@rule("clamp.default", "clamp.out")
+def _clamp_to_numbers(out: Emitter, x: Term, low: Operand | None = None, high: Operand | None = None) -> Term:
+    result = _by_formula("clamp", out, x, low, high)
+    bounds = [bound for bound in (low, high) if bound is not None]
+    if len(bounds) != 1 or not result.dtype.is_floating_point or not _ignores_a_lone_nan():
+        return result
+    bound = as_term(bounds[0], result.dtype)
+    return where(bound.ne(bound), x.to(result.dtype), result)
 
 
 for _name in _FORMULAS:

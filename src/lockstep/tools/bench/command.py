@@ -37,10 +37,10 @@ class Settings:
 def bench(settings: Settings, out: Path | None) -> str:
     """Run the command and return its verdict."""
     mode, device = settings.mode, find_device(settings.mode.device)
-    sources = workloads.select(settings.targets, settings.only)
-    models = [source.name for source in sources]
     rivals = [name if name == runners.TUNED else runners.runner_of_backend(name) for name in settings.backends]
     expected = _expected(settings, rivals)
+    sources = workloads.select(settings.targets, settings.only)
+    models = [source.name for source in sources]
     accuracy = settings.accuracy or (expected is not None and expected.gates_accuracy(models, mode))
     caches = settings.rival_cache and results.output_folder(settings.rival_cache, "bench")
     plan = schedule.Plan((runners.EAGER, *rivals), mode, settings.rounds, settings.timeout, accuracy, caches)
