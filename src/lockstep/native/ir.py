@@ -253,6 +253,9 @@ class Function:
         self.write(text)
         return Reg(self, "", VOID)
 
+    def prefetch(self, address: Reg) -> None:
+        self.call("llvm.prefetch.p0", VOID, address, *(self.constant(setting, I32) for setting in (0, 3, 1)))
+
     def leave(self, value: Operand | None = None) -> None:
         if value is not None and not isinstance(value, Reg):
             value = self.constant(value, self._returns)

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.errors import Unsupported
-from lockstep.native import symbols
+from lockstep.native import fields, symbols
 from lockstep.native.ir import I8, I32, I64, PTR, VOID, Function, Module, Reg, Type, Variable
 from lockstep.native.jit import Library
 from lockstep.trace.ir import TensorType
 
 OVERLAP = "a tensor that the step writes in place shares memory with another of its inputs"
 
+_AHEAD, _IMPLEMENTATION_LINES = 4, 3  # tensors for each step of prefetching, and cache lines
 _REQUIRES_GRAD, _IS_LEAF = ctypes.py_object("requires_grad"), ctypes.py_object("is_leaf")
 
 
@@ -67,6 +67,16 @@ class Binder:
         return self._bind(tensors, table, self._extents_address) != 0
 
 
+def version_bumper(positions: Sequence[int]) -> Callable[[list[torch.Tensor]], Any]:
+    """Advances the versions of the tensors at `positions` in a list, as a write in place does."""
+    return partial(_routines()["bump"], int64_array([len(positions), *positions]))
+
+
+def finder_of(name: str) -> Callable[[list[torch.Tensor]], bool]:
+    """Says whether any of a list of tensors has something in its `__dict__`, or in one of its tables of hooks."""
+    return partial(_routines()["find"], -1 if name == "__dict__" else fields.hooks(name))
+
+
 @cache
 def dtype_code(dtype: torch.dtype) -> int:
     return _ask("aoti_torch_get_dtype", torch.empty(0, dtype=dtype, device="cpu"))
@@ -80,55 +90,39 @@ def _device_code(kind: str) -> int:
 def _ask(getter: str, tensor: torch.Tensor) -> int:
     answer = ctypes.c_int32()
     call = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)(symbols.address(getter) or 0)
-    call(id(tensor) + _handle_offset(), ctypes.byref(answer))
+    call(id(tensor) + fields.handle(), ctypes.byref(answer))
     return answer.value
 
 
-@cache
-def _handle_offset() -> int:
-    """Where a Python tensor keeps its `at::Tensor`, whose address is the C interface's handle."""
-    tensor = torch.empty(0, device="cpu")
-    for offset in range(object.__basicsize__, torch.Tensor.__basicsize__, 8):
-        if ctypes.c_int64.from_address(id(tensor) + offset).value == torch_private.implementation_address(tensor):
-            return offset
-    raise Unsupported("this build of PyTorch lays out its tensors in an unknown way")
+def _implementation(tensor: Reg) -> Reg:
+    return tensor.at(I8, fields.handle()).load(PTR)
 
 
-def _field_offset(matches: Callable[[Callable[[torch.Tensor], int]], bool]) -> int:
-    """The first word of a tensor's implementation that `matches`, which is given a function to read it."""
-
-    def read(offset: int, tensor: torch.Tensor) -> int:
-        return ctypes.c_uint64.from_address(torch_private.implementation_address(tensor) + offset).value
-
-    for offset in range(0, 192, 8):
-        if matches(partial(read, offset)):
-            return offset
-    raise Unsupported("this build of PyTorch lays out its tensors in an unknown way")
+def _storage(implementation: Reg) -> Reg:
+    return implementation.at(I8, fields.FIRST_FIELD).load(PTR)
 
 
-@cache
-def _keys_offset() -> int:
-    """Where the dispatch keys are, which the C interface doesn't give."""
-    plain = torch.empty(0, dtype=torch.complex64, device="cpu")
-    return _field_offset(lambda read: all(read(t) == torch_private.dispatch_bits(t) for t in (plain, plain.conj())))
+def _is_set(pointer: Reg) -> Reg:
+    return pointer.cast("ptrtoint", I64).test("ne", 0)
 
 
-@cache
-def _autograd_offset() -> int:
-    """Where the pointer to autograd's record is. A tensor with none is a leaf that doesn't require grad."""
-
-    def is_set_by_autograd(read: Callable[[torch.Tensor], int]) -> bool:
-        tensor = torch.empty(0, dtype=torch.float32, device="cpu")
-        return read(tensor) == 0 and read(tensor.requires_grad_()) != 0
-
-    with torch.inference_mode(False):
-        return _field_offset(is_set_by_autograd)
+def _fetch_ahead(tensors: Reg, index: Reg, *steps: Callable[[Reg], Reg]) -> None:
+    """Each step leads from a tensor's Python object to more of it. Without this, each read would wait for memory."""
+    f = index.function
+    last = f.call("PyList_Size", I64, tensors) - 1
+    for depth in range(len(steps) + 1):
+        coming = (index + _AHEAD * (len(steps) + 1 - depth)).intrinsic("smin", last)
+        place = f.call("PyList_GetItem", PTR, tensors, coming)
+        for step in steps[:depth]:
+            place = step(place)
+        for line in range(_IMPLEMENTATION_LINES if depth == 1 else 1):
+            f.prefetch(place.at(I8, 64 * line))
 
 
 def _getter(f: Function, tensor: Reg, failed: Reg) -> Callable[[str, Type], Reg]:
     def get(what: str, kind: Type) -> Reg:
         answer = f.stack(kind)
-        status = f.call(f"aoti_torch_get_{what}", I32, tensor.at(I8, _handle_offset()), answer)
+        status = f.call(f"aoti_torch_get_{what}", I32, tensor.at(I8, fields.handle()), answer)
         with f.when(status.test("ne", 0)):
             f.leave(failed)
         return answer.load(kind)
@@ -142,11 +136,12 @@ def _write_check(module: Module) -> None:
     cursor = Variable(expected.at(I64, 1))
     with f.loop(0, expected.load(I64)) as index:
         tensor, record = f.call("PyList_GetItem", PTR, tensors, index), cursor.get()
-        get, implementation = _getter(f, tensor, index), tensor.at(I8, _handle_offset()).load(PTR)
-        keys, required = implementation.at(I8, _keys_offset()).load(I64), record.load(I64)
+        _fetch_ahead(tensors, index, _implementation)
+        get, implementation = _getter(f, tensor, index), _implementation(tensor)
+        keys, required = implementation.at(I8, fields.dispatch_keys()).load(I64), record.load(I64)
         with f.when((keys & (required | torch_private.lazy_bits())).test("ne", required)):
             f.leave(index)
-        with f.when((implementation.at(I8, _autograd_offset()).load(I64) | record.load(I64, 1)).test("ne", 0)):
+        with f.when((implementation.at(I8, fields.autograd()).load(I64) | record.load(I64, 1)).test("ne", 0)):
             for position, name in enumerate(flags, 2):
                 flag = f.call("PyObject_GetAttr", PTR, tensor, name)
                 f.call("Py_DecRef", VOID, flag)
@@ -171,6 +166,7 @@ def _write_bind(module: Module) -> None:
     f = module.function("bind", I64, PTR, PTR, PTR)
     tensors, table, extents = f.parameters
     with f.loop(0, f.call("PyList_Size", I64, tensors)) as index:
+        _fetch_ahead(tensors, index, _implementation, _storage)
         get = _getter(f, f.call("PyList_GetItem", PTR, tensors, index), f.constant(0))
         table.store(get("data_ptr", I64), index)
 
@@ -200,11 +196,41 @@ def _write_bind(module: Module) -> None:
     f.leave(1)
 
 
+def _write_bump(module: Module) -> None:
+    f = module.function("bump", I64, PTR, PTR)
+    positions, tensors = f.parameters
+    with f.loop(0, positions.load(I64)) as index:
+        tensor = f.call("PyList_GetItem", PTR, tensors, positions.load(I64, index + 1))
+        counter = _implementation(tensor).at(I8, fields.version_counter()).load(PTR)
+        with f.when(_is_set(counter)):  # a tensor made in inference mode has none
+            count = counter.at(I8, fields.FIRST_FIELD)
+            count.store(count.load(I32) + 1)
+    f.leave(0)
+
+
+def _write_find(module: Module) -> None:
+    """Reading `__dict__` from Python would make one for each tensor."""
+    f = module.function("find", I64, I64, PTR)
+    offset, tensors = f.parameters
+    with f.loop(0, f.call("PyList_Size", I64, tensors)) as index:
+        tensor = f.call("PyList_GetItem", PTR, tensors, index)
+        place = Variable(tensor.at(I8, offset))
+        with f.when(offset < 0):
+            place.set(f.call("_PyObject_GetDictPtr", PTR, tensor))
+        with (
+            f.when(_is_set(place.get())),
+            f.when(_is_set(found := place.get().load(PTR))),
+            f.when(f.call("PyObject_IsTrue", I32, found).test("ne", 0)),
+        ):
+            f.leave(1)
+    f.leave(0)
+
+
 @cache
 def _routines() -> dict[str, Any]:
     module = Module()
-    _write_check(module)
-    _write_bind(module)
+    for write in (_write_check, _write_bind, _write_bump, _write_find):
+        write(module)
     library = Library(module)
     obj, pointer = ctypes.py_object, ctypes.c_void_p
     return {
@@ -213,4 +239,6 @@ def _routines() -> dict[str, Any]:
             library.address("check")
         ),  # ctypes' own objects pass fastest undeclared
         "bind": ctypes.PYFUNCTYPE(ctypes.c_int64, obj, pointer, pointer)(library.address("bind")),
+        "bump": ctypes.PYFUNCTYPE(ctypes.c_int64, pointer, obj)(library.address("bump")),
+        "find": ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_int64, obj)(library.address("find")),
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from lockstep.graph.ir import CPU, Graph, Node, Op, Value
 from lockstep.graph.loops import Bernoulli
 from lockstep.graph.signature import Binding, Template
 from lockstep.lower.lowering import Lowered
-from lockstep.native.tensors import int64_array
+from lockstep.native.tensors import int64_array, version_bumper
 from lockstep.plan.allocator import DeferredAllocator
 from lockstep.plan.memory import plan_memory
 from lockstep.program import costs, driver, memory
@@ -79,8 +80,10 @@ class _Code(PlannedGraph):
         self.linked.entries.clear()  # the table has them in a tenth of the memory
         calls = [node for node in graph.nodes if isinstance(node, Op)]
         self.calls_library = bool(calls)
+        self.bump = version_bumper(lowered.interface.bumped) if lowered.interface.bumped else None
+        interface = replace(lowered.interface, bumped=())
         self.for_python = self.template(
-            calls, self.split(graph.nodes), graph.tensors, graph.outputs, lowered.interface, self.plan.arena_bytes
+            calls, self.split(graph.nodes), graph.tensors, graph.outputs, interface, self.plan.arena_bytes
         )
         self.idle: list[_Call] = []
 
@@ -115,6 +118,7 @@ class NativeProgram:
         self.kernels, self.library_calls = code.kernels, code.library_calls
         binding = code.complete(binding)
         self._places, self._stages, inputs, outputs, self._interface, self._arena_bytes = code.for_python.at(binding)
+        self._bump = code.bump
         self._bases = Bases(inputs, code.written, outputs, pools)
         self._sizes = code.table.values(binding)
         self.timings: Sequence[Timing] = ()  # of the latest profiled call
@@ -138,6 +142,8 @@ class NativeProgram:
             raise
         finally:
             self._end(call)
+        if self._bump:
+            self._bump(bases)
         return self._interface.finish(bases)
 
     def _one_by_one(self, call: _Call) -> Iterator[tuple[Node, _Stage]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
@@ -106,6 +107,17 @@ def _type_checker(
         return TensorChecker(types, leaves, inference).__call__  # a bound method is quicker to call than an object
     except Unsupported:
         return in_python
+
+
+@cache
+def any_has(name: str) -> Callable[[list[torch.Tensor]], bool]:
+    """Says whether any of a list of tensors has something in its `__dict__`, or in one of its tables of hooks."""
+    from lockstep.native.tensors import finder_of
+
+    try:
+        return finder_of(name)
+    except Unsupported:
+        return lambda tensors: any(getattr(tensor, name) for tensor in tensors)
 
 
 class TraceGraph:

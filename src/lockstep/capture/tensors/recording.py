@@ -15,7 +15,7 @@ from lockstep.capture.pure import derive
 from lockstep.capture.recording import Lesson, Lessons
 from lockstep.capture.registry import Break, name_of
 from lockstep.capture.steps import EACH, Ref, Step, call_template
-from lockstep.capture.tensors.graph import SIZES_VARY, InputGuard, TraceGraph, varying_dim
+from lockstep.capture.tensors.graph import SIZES_VARY, InputGuard, TraceGraph, any_has, varying_dim
 from lockstep.capture.tensors.job import guarded_job
 from lockstep.capture.tensors.numbers import NumberRecording
 from lockstep.capture.values import Symbol
@@ -224,7 +224,7 @@ class TensorRecording(NumberRecording):
         return issubclass(type(value), torch.Tensor)
 
     def has_no_attributes(self, value: Any) -> bool:
-        if type(value) not in TENSORS or (id(value), "__dict__") in self.memo or value.__dict__:
+        if type(value) not in TENSORS or (id(value), "__dict__") in self.memo or any_has("__dict__")([value]):
             return False
         if id(value) in self.outside:
             self.bare[id(value)] = self.outside[id(value)]
@@ -263,10 +263,10 @@ class TensorRecording(NumberRecording):
         return graph
 
     def _expect_none(self, tensors: dict[int, Ref], name: str, complaint: str) -> None:
-        refs, get = tuple(tensors.values()), operator.attrgetter(name)
+        refs, find = tuple(tensors.values()), any_has(name)
 
-        def explain(_: Any, values: tuple[Any, ...]) -> str:
-            return next(f"{ref.describe()} {complaint}" for ref, each in zip(refs, values, strict=True) if get(each))
+        def explain(_: Any, values: list[Any]) -> str:
+            return next(f"{ref.describe()} {complaint}" for ref, t in zip(refs, values, strict=True) if find([t]))
 
         if refs:
-            self.expect("any(map({0}, {1}))", (get, self.bind(f"({EACH})", refs)), False, explain=explain)
+            self.expect("{0}({1})", (find, self.bind(f"[{EACH}]", refs)), False, explain=explain)

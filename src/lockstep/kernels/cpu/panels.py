@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from lockstep.native.ir import I32, I64, PTR, VOID, Function, Module, Reg, Type, Variable
+from lockstep.native.ir import I64, PTR, VOID, Function, Module, Reg, Type, Variable
 
 LEFT, RIGHT, OUT = range(3)
 TABLE_SLACK = 32  # entries past a table's end, which repeat its last so that a whole panel can always be read
@@ -155,7 +155,7 @@ def write_tile(module: Module, name: str, tiling: Tiling, vectors: int) -> None:
     vector = element.times(lanes)
     for row in range(tiling.rows):
         for lane in (0, vectors * lanes - 1):
-            prefetch(out.at(element, offsets.load(I64, row) + lane))
+            f.prefetch(out.at(element, offsets.load(I64, row) + lane))
     sums = [[Variable(f.constant(0, vector)) for _ in range(vectors)] for _ in range(tiling.rows)]
     pitches = (tiling.row_pitch, vectors * lanes)
 
@@ -192,8 +192,3 @@ def _advancing(
         yield first, second
         for pointer, place, stride in zip(pointers, (first, second), strides, strict=True):
             pointer.set(place.at(element, stride))
-
-
-def prefetch(address: Reg) -> None:
-    f = address.function
-    f.call("llvm.prefetch.p0", VOID, address, *(f.constant(setting, I32) for setting in (0, 3, 1)))

@@ -1,0 +1,81 @@
+"""Finds where this build of PyTorch keeps what its C interface doesn't give, by looking at tensors made for that."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+
+from lockstep import torch_private
+from lockstep.errors import Unsupported
+
+_UNKNOWN = "this build of PyTorch lays out its tensors in an unknown way"
+FIRST_FIELD = 16  # of a counted C++ object, after its table of methods and its counts
+
+
+def _word_in_object(tensor: torch.Tensor, value: int) -> int:
+    for offset in range(object.__basicsize__, torch.Tensor.__basicsize__, 8):
+        if ctypes.c_int64.from_address(id(tensor) + offset).value == value:
+            return offset
+    raise Unsupported(_UNKNOWN)
+
+
+@cache
+def handle() -> int:
+    """Where a Python tensor keeps its `at::Tensor`, whose address is the C interface's handle."""
+    tensor = torch.empty(0, device="cpu")
+    return _word_in_object(tensor, torch_private.implementation_address(tensor))
+
+
+@cache
+def hooks(name: str) -> int:
+    """Where a Python tensor keeps one of `torch_private.TENSOR_HOOKS`."""
+    with torch.inference_mode(False):
+        tensor, table = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True), dict[int, object]()
+    setattr(tensor, name, table)
+    return _word_in_object(tensor, id(table))
+
+
+def _read(offset: int, tensor: torch.Tensor) -> int:
+    return ctypes.c_uint64.from_address(torch_private.implementation_address(tensor) + offset).value
+
+
+def _word_in_implementation(matches: Callable[[Callable[[torch.Tensor], int]], bool]) -> int:
+    """The first that `matches`, which is given a function to read it."""
+    for offset in range(0, 192, 8):
+        if matches(partial(_read, offset)):
+            return offset
+    raise Unsupported(_UNKNOWN)
+
+
+@cache
+def dispatch_keys() -> int:
+    plain = torch.empty(0, dtype=torch.complex64, device="cpu")
+    examples = (plain, plain.conj())
+    return _word_in_implementation(lambda read: all(read(t) == torch_private.dispatch_bits(t) for t in examples))
+
+
+@cache
+def autograd() -> int:
+    """Where the pointer to autograd's record is. A tensor with none is a leaf that doesn't require grad."""
+
+    def is_set_by_autograd(read: Callable[[torch.Tensor], int]) -> bool:
+        tensor = torch.empty(0, dtype=torch.float32, device="cpu")
+        return read(tensor) == 0 and read(tensor.requires_grad_()) != 0
+
+    with torch.inference_mode(False):
+        return _word_in_implementation(is_set_by_autograd)
+
+
+@cache
+def version_counter() -> int:
+    """Where the pointer to it is, which `detach` shares and `.data` doesn't. The count is its `FIRST_FIELD`."""
+    with torch.inference_mode(False):
+        tensor = torch.empty(1, dtype=torch.float32, device="cpu")
+        offset = _word_in_implementation(lambda read: read(tensor) == read(tensor.detach()) != read(tensor.data))
+        torch_private.bump_versions([tensor] * 77)
+    if ctypes.c_uint32.from_address(_read(offset, tensor) + FIRST_FIELD).value != torch_private.version_of(tensor):
+        raise Unsupported(_UNKNOWN)
+    return offset
