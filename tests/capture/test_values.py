@@ -95,6 +95,22 @@ def test_warnings_name_the_users_line_on_every_call():
     compare(scenario)
 
 
+@pytest.mark.parametrize("pick", [min, max])
+def test_the_extreme_of_floats_from_tensors_is_no_branch(backend, pick):
+    def f(x, limit):
+        a, b = x[0].item(), x[1].item()
+        return [
+            torch.ones(1) * pick(*values) for values in ((a, b), (0.0, a), (0.5, -0.5, b, limit), (pick(a, 1.0), b))
+        ]
+
+    def scenario(jit):
+        g, values = jit(f), [2.0, -3.0, 0.0, -0.0, torch.nan, torch.inf]
+        results = [torch.cat(g(torch.tensor([a, b]), 1.5)) for a in values for b in values]
+        return results, [each.nan_to_num().signbit() for each in results]
+
+    assert compare(scenario, backend=backend).last.compilations == 1
+
+
 def test_item_used_in_tensor_arithmetic(backend):
     def f(x):
         peak = x.abs().max().item()

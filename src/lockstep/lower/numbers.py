@@ -143,6 +143,10 @@ class Numbers:
             if kind is int and floats:
                 self.require(self._magnitude_below(self.convert(args[0], torch.float64), _EXACT_INTEGERS), failure)
             return self.convert(args[0], dtype)
+        if name in ("min", "max"):  # the first wins a tie, and any comparison with NaN
+            first, second = (self.convert(arg, dtype) for arg in args)
+            beats = self._emit(_RULES["lt" if name == "min" else "gt"].op, torch.bool, second, first)
+            return self._emit(aten.where.self, dtype, beats, second, first)
         rule = _RULES[name]
         common = torch.float64 if floats or rule.floating or kind is float else torch.int64
         operands = [self.convert(arg, common) for arg in args]

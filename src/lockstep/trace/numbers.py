@@ -17,6 +17,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "pow": operator.pow,
     "neg": operator.neg,
     "abs": abs,
+    "min": min,
+    "max": max,
     "eq": operator.eq,
     "ne": operator.ne,
     "lt": operator.lt,

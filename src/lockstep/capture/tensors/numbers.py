@@ -63,12 +63,26 @@ class NumberRecording(Recording):
             return var
         assert symbol.call is not None
         function, args, kwargs = symbol.call
-        if function in (min, max):
-            return self.number(self._choose(function, args[0]))
-        return None if kwargs else self.arithmetic(function, args, symbol.value)
+        if function not in (min, max):
+            return None if kwargs else self.arithmetic(function, args, symbol.value)
+        if type(symbol.value) is float and not self._needs_no_data(symbol.value):
+            return self._select(function, args[0])
+        return self.number(self._choose(function, args[0]))
+
+    def _select(self, function: Any, values: Sequence[Any]) -> Any:
+        """A `min` or `max` that the program works out, since data may make it another value on every call."""
+        best, *others = operands = list(map(self.number, values))
+        if any(operand is None for operand in operands):
+            return None
+        for at, other in enumerate(others, 2):
+            if NumberVar in (type(best), type(other)):
+                best = self._add_arithmetic(_NAMES[function], (best, other), function(values[:at]))
+            else:
+                best = function(best, other)
+        return best
 
     def _choose(self, function: Any, values: Sequence[Any]) -> Any:
-        """The program needs the result of a `min` or `max` after all, so speculate on which value it is."""
+        """A `min` or `max` whose result may become a size, so speculate on which value it is."""
         best, *others = values
         for other in others:
             best = other if derive(self, operator.lt if function is min else operator.gt, other, best) else best
