@@ -362,6 +362,14 @@ def lazy_bits() -> int:
 
 STEP_COUNT = sys.modules["torch.optim.optimizer"]._get_value
 OPTIMIZER_CAPTURE_CHECK = torch.optim.Optimizer._accelerator_graph_capture_health_check
+INIT_GROUP = "_init_group"  # the method of each optimizer that lists a group's tensors, creating any missing state
+SCHEDULER_FLAGS = ("_step_count", "_wrapped_by_lr_sched", "_opt_called")
+
+
+def begins_by_checking_order(step: Any) -> bool:
+    """Whether a scheduler's `step` opens with an `if` on its count that only warns, judging by the names it uses."""
+    names = "_step_count hasattr optimizer step warnings warn UserWarning getattr EPOCH_DEPRECATION_WARNING _update_lr"
+    return " ".join(step.__code__.co_names) == names
 
 
 def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:

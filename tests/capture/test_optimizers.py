@@ -68,7 +68,8 @@ def test_optimizer(kind, form, capturable_on_cpu):
     options = {name: EXTRAS[name] for name in EXTRAS if name in accepted} if form == "extras" else {}
     options |= {form: True} if form in accepted else {}
     jit = compare(train(lambda parameters: kind(parameters, lr=0.01, **options), steps=8))
-    assert jit.last.compilations <= 2
+    branches_on_step = kind is optim.RAdam and form != "capturable"
+    assert jit.last.compilations == 1 + branches_on_step
 
 
 @pytest.mark.parametrize("kind", [each for each in OPTIMIZERS if each is not getattr(optim, "Muon", None)])
@@ -168,7 +169,7 @@ def test_changes_between_steps(backend):
             model[0].weight.requires_grad_(False)
 
     jit = compare(train(optim.Adam, steps=10, between=between), backend=backend)
-    assert [stats.compiled for stats in jit.history] == [False] * 2 + [True] * 5 + [False] * 2 + [True]
+    assert [stats.compiled for stats in jit.history] == [False] + [True] * 6 + [False] * 2 + [True]
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])

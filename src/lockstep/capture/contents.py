@@ -141,8 +141,10 @@ def _read_by_position(rec: Recording, view: KeyedView, mapping: Any, key: Any, v
     """Hashing a tensor runs Python, which an optimizer's state would do for every parameter on every call."""
     if (id(mapping), "positions") not in rec.memo:
         keys, values = (rec.bind(f"[*dict.{part}({{0}})]", (view.ref,), f"{{0}}.{part}()") for part in (KEYS, VALUES))
-        rec.memo[id(mapping), "positions"] = keys, values, {id(each): at for at, each in enumerate(dict.keys(mapping))}
+        rec.memo[id(mapping), "positions"] = keys, values, {}
     keys, values, positions = rec.memo[id(mapping), "positions"]
+    if id(key) not in positions:
+        positions.update((id(each), at) for at, each in enumerate(dict.keys(mapping)))
     operand, position = rec.operand(key), positions[id(key)]
     rec.expect("{0}[{1}]", (keys, position), operand)
     return rec.read("{0}[{1}]", (values, position, view.ref, operand), value, "{2}[{3}]")

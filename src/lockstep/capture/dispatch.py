@@ -288,6 +288,7 @@ class Dispatcher:
                 self.journal.warn(cause, _LEAVES)
 
     def _finish(self, position: Position, rec: Recording, state: Any, start: Location | None) -> Segment | None:
+        self.lessons.update(rec.learned)
         try:
             rec.close()
             if rec.spoiled is None:

@@ -52,6 +52,7 @@ class Recording(Machine):
     def __init__(self, frames: list[Frame], lessons: Lessons) -> None:
         super().__init__(frames)
         self.lessons = lessons
+        self.learned: dict[Lesson, str] = {}  # lessons for later recordings only
         self.script = Script()
         self.outside: dict[int, Any] = {}  # the operand that stands for each outside object
         self.symbols: dict[int, Symbol] = {}

@@ -19,7 +19,7 @@ PEERS = (TORCH_COMPILE, REDUCE_OVERHEAD)
 _LOCKSTEP = "lockstep:"
 
 WARM_UP_STEPS = 3
-"""One step creates the optimizer's state, one is recorded, and the third is compiled."""
+"""A first step that sets state up may need a second one recorded, and then the third is compiled."""
 
 
 @dataclass(frozen=True)

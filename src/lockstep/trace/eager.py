@@ -87,6 +87,7 @@ class _UndoableReplay(Replay):
             self.unsaved.setdefault(torch_private.storage_id(tensor), []).append(tensor)
         self.saved: list[tuple[torch.Tensor, torch.Tensor, int | None]] = []
         self.grads = [(self.values[leaf], self.values[leaf].grad) for leaf in self.trace.grads]
+        self.accumulators = [self.values[grad] for grad in self.trace.grads.values() if grad is not None]
         devices = {tensor.device for tensor in tensors if tensor.is_cuda}
         generators = [torch.default_generator, *(torch.cuda.default_generators[each.index] for each in devices)]
         self.random_states = [(generator, generator.get_state()) for generator in generators]
@@ -101,9 +102,8 @@ class _UndoableReplay(Replay):
             for var in _tensors_in((node.args, tuple(node.kwargs.values()))):
                 self._save(self.values[var])
         elif node.target is torch.autograd.backward:
-            for _, grad in self.grads:
-                if grad is not None:
-                    self._save(grad)
+            for grad in self.accumulators:
+                self._save(grad)
         return super().call(node)
 
     def bind(self, template: Any, value: Any) -> None:

@@ -146,7 +146,8 @@ class Trace:
     """Input tensors are distinct objects, though their memory may overlap.
 
     `grads` gives the `.grad` on entry of every input whose `.grad` the trace reads or accumulates into: another
-    input, or None. Outputs are results of nodes, never inputs.
+    input, or None. Where the trace begins by clearing it, it is given as None and may really be anything, and if it
+    ends as None the caller clears it. Outputs are results of nodes, never inputs.
 
     `varying` gives the dims of inputs whose sizes may differ from their types. The strides of those inputs are free
     too. A program raises `Misfit` for sizes or strides that it was not compiled for.

@@ -1,6 +1,17 @@
 """The part of capture that knows about torch. Importing the modules fills the registry."""
 
-from lockstep.capture.tensors import autograd, counts, data, distributed, library, modes, operations, shards, sizes
+from lockstep.capture.tensors import (
+    autograd,
+    counts,
+    data,
+    distributed,
+    first_step,
+    library,
+    modes,
+    operations,
+    shards,
+    sizes,
+)
 from lockstep.capture.tensors.recording import TensorRecording
 
 __all__ = [
@@ -9,6 +20,7 @@ __all__ = [
     "counts",
     "data",
     "distributed",
+    "first_step",
     "library",
     "modes",
     "operations",

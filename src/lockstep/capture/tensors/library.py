@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import types
-from collections import defaultdict
 from typing import Any
 
 import torch
 
 from lockstep import torch_private
 from lockstep.capture.contents import attribute, base_of, items_of, lookup
-from lockstep.capture.interpreter import prelude, primitives
+from lockstep.capture.interpreter import primitives
 from lockstep.capture.pure import derive, pinned, query
 from lockstep.capture.registry import FINDERS, Break, Rule, name_of, rule
 from lockstep.capture.tensors.recording import TensorRecording
@@ -68,17 +67,6 @@ def _capture_check(rec: TensorRecording, check: Any, optimizer: Any) -> None:
     if rec.setting(_is_capturing):
         raise Break("the caller is capturing a CUDA graph")
     rec.native(check, optimizer)
-
-
-@rule(defaultdict.__missing__)
-def _new_entry(rec: TensorRecording, _: Any, mapping: Any, key: Any) -> Any:
-    """A step that creates the optimizer's state will not be seen again, so recording the rest of it is a waste."""
-    caller = rec.frames[-1].code.module if rec.frames else ""
-    lesson = None, "the optimizer's state"
-    is_state = caller.startswith("torch.optim.") and id(mapping) in rec.outside and rec.is_heavy(key)
-    if is_state and lesson not in rec.lessons:
-        rec.spoil("the optimizer creates its state", lesson)
-    return rec.call(prelude.default_for, (mapping, key))
 
 
 def _call_wrapped(rec: TensorRecording, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:

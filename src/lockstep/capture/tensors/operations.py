@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import types
 from typing import Any
@@ -78,6 +79,7 @@ _TAKE_SIZES = _names(
 _FACTORIES = _names("zeros ones empty full arange eye rand randn randint randperm linspace")
 _TAKE_SCALARS = _names("add add_ sub sub_ addcmul addcmul_ addcdiv addcdiv_ _foreach_add _foreach_add_")
 _FUSED_OPTIMIZERS = _names("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
+_ZERO_GRAD = [inspect.unwrap(kind.zero_grad).__code__ for kind in (torch.optim.Optimizer, torch.nn.Module)]
 _CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution lstm")
 
 
@@ -281,6 +283,8 @@ def _get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> A
         return record(rec, tensor_state.get_attribute, tensor, name)
     if name != "grad" or not tensor.is_leaf:
         raise Break(f"it reads a tensor's {name}")
+    if _is_in_zero_grad(rec):
+        discard_grad(rec, tensor)
     rec.entry_grad(tensor)
     grad = tensor.grad
     if grad is not None and not rec.knows(grad):
@@ -290,11 +294,28 @@ def _get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> A
     return grad
 
 
+def _is_in_zero_grad(rec: TensorRecording) -> bool:
+    """Whether `.grad` is only being read to be set to None."""
+    frame = rec.frames[-1] if rec.frames else None
+    return frame is not None and frame.code.code in _ZERO_GRAD and frame.locals[1] is True
+
+
+def discard_grad(rec: TensorRecording, tensor: torch.Tensor) -> None:
+    """Clear a parameter's `.grad` that nothing has read, with no guard on what it was. A first step has none there."""
+    var = rec.variable(tensor, for_values=False)
+    if id(tensor) in rec.outside and var not in rec.grads and tensor.is_leaf and tensor.requires_grad:
+        record(rec, tensor_state.set_grad, tensor, None)
+        rec.grads[var] = None
+        rec.discarded.append(tensor)
+
+
 def _set_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor, value: Any) -> None:
     name = descriptor.__name__
     if name == "requires_grad" and type(value) is bool and tensor.is_leaf:
         operation(rec, torch.Tensor.requires_grad_, tensor, value)
     elif name == "grad":
+        if value is None:
+            discard_grad(rec, tensor)
         rec.entry_grad(tensor)
         if tensor.grad is not value:
             record(rec, tensor_state.set_grad, tensor, None if value is MISSING else value)

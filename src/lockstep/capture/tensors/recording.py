@@ -50,6 +50,7 @@ class TensorRecording(NumberRecording):
         self.varying_tensors: set[TensorVar] = set()  # those inputs, and whatever may take its shape from them
         self.answers: dict[TensorVar, dict[tuple[Any, ...], Any]] = {}
         self.grads: dict[TensorVar, TensorVar | None] = {}
+        self.discarded: list[torch.Tensor] = []  # inputs whose `.grad` counts as None on entry, whatever it is
         self.outputs: list[Any] = []
         self.thawed: Lesson | None = None  # where an input began to require grad, if no backward has followed
         self.earlier_nodes: set[Any] = set()  # of autograd, built before the segment
@@ -91,6 +92,8 @@ class TensorRecording(NumberRecording):
         for tensor, var, leaf in self.inputs:  # an effect makes this change, so the program must not
             if leaf and tensor.is_leaf and tensor.requires_grad != var.type.requires_grad:
                 self.add_call(torch.Tensor.requires_grad_, (var, var.type.requires_grad), {}, var)
+        if cleared := [tensor for tensor in self.discarded if tensor.grad is None]:  # the program sees no change
+            self.defer(_clear_grads, *cleared)
         if self.thawed:  # the program's results would have no autograd graph back to that input
             self.spoil("an input starts to require grad, and backward is not in the same graph", self.thawed)
 
@@ -270,3 +273,8 @@ class TensorRecording(NumberRecording):
 
         if refs:
             self.expect("{0}({1})", (find, self.bind(f"[{EACH}]", refs)), False, explain=explain)
+
+
+def _clear_grads(*tensors: torch.Tensor) -> None:
+    for tensor in tensors:
+        tensor.grad = None
