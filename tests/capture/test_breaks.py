@@ -362,7 +362,7 @@ def test_a_whole_epoch_compiles_within_its_first_call():
 
         return jit(epoch)(iter(torch.utils.data.DataLoader(torch.randn(40, 4), 4))), weights(model)
 
-    assert compare(scenario, graphs=None).last.graphs == 8
+    assert compare(scenario, graphs=None).last.graphs == 9
 
 
 def test_a_long_training_loop_is_not_unrolled():

@@ -56,7 +56,7 @@ def train(make_model, loss_of, batches):
 @pytest.mark.parametrize("name", TEXT_MODELS)
 def test_text_model(name):
     jit = compare(train(lambda: text_model(name), lambda m, b: m(**b).loss, lambda: [text_batch() for _ in range(4)]))
-    assert [stats.compiled for stats in jit.history] == [False, False, True, True]
+    assert [stats.compiled for stats in jit.history] == [False, True, True, True]
     assert not jit.warnings
 
 

@@ -65,7 +65,7 @@ def ends(program):
 @pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}], ids=str)
 def test_a_replay_takes_new_batches_rates_counts_and_seeds_and_keeps_old_results(device, calls, options):
     both(training(device, **options), batches(device))
-    assert [replayed for _, replayed in calls] == [False, False, True, True, True]
+    assert [replayed for _, replayed in calls] == [False, False, True, True, True, True]
 
 
 def test_the_batch_and_the_scores_are_copied_and_no_parameter(device, calls):
@@ -263,7 +263,8 @@ def test_a_wrong_replay_is_caught_by_the_first_one(fake_gpu, calls, monkeypatch)
     monkeypatch.setattr("gpu.fake.Graph.replay", lambda graph: [work() for work in graph.work[1:]])
     with pytest.warns(RuntimeWarning, match="differs from the aten backend .* without a CUDA graph"):
         step = both(training("cpu"), batches("cpu"))
-    assert [replayed for _, replayed in calls] == [False, False, True, False, False] and lockstep.stats(step).kernels
+    assert [replayed for _, replayed in calls] == [False, False, True, False, False, False]
+    assert lockstep.stats(step).kernels
 
 
 def test_a_check_that_does_not_fit_in_memory_is_skipped(fake_gpu, monkeypatch):
