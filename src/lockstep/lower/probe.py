@@ -14,8 +14,9 @@ import torch
 
 from lockstep import torch_private
 from lockstep.errors import Unsupported
-from lockstep.graph import layout, schema
+from lockstep.graph import layout, randomness, schema
 from lockstep.graph.ir import CPU, NUMBER_DTYPES, Scalar, Value, View, mapped, operands
+from lockstep.lower import blanks
 from lockstep.torch_private import Operator
 
 _WORTH_SKIPPING = 1 << 19  # elements from which running the kernel costs more than a meta kernel does
@@ -27,8 +28,9 @@ _TRUSTED = _ALWAYS_CONTIGUOUS | frozenset(
     "embedding_dense_backward _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data "
     "nll_loss_forward nll_loss_backward".split()
 )
-_CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"  # takes no dropout, whatever its tag says
+_PIVOTS = frozenset({"pivots", "LU_pivots"})  # they count from one, and a GPU doesn't survive an index out of bounds
 _CUDNN_ATTENTION = "_scaled_dot_product_cudnn_attention"
+_META = torch.device("meta")
 NUMBER_EXAMPLES = {dtype: kind(1) for kind, dtype in NUMBER_DTYPES.items()}
 
 
@@ -90,8 +92,10 @@ def _find(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Out
     if not torch_private.schema_of(op).returns and not any(view.numel == 0 for view in views):
         written = schema.written_arguments(op, args, kwargs)
         return Outcome(None, tuple(Fresh(v.shape, v.strides, v.dtype, v.value.device) for v in written))
-    if "::" in name or (schema.draws_random_numbers(op) and name != _CPU_ATTENTION):
-        attempts = [True]  # running these for real would have effects
+    if "attention" in name and "backward" not in name and "::" not in name:
+        attempts = [False, True]  # what these save for backward differs from one library and release to the next
+    elif "::" in name or schema.draws_random_numbers(op):
+        attempts = [True]  # these would have effects, and zeros aren't valid parameters of every distribution
     else:
         large = any(view.numel >= _WORTH_SKIPPING for view in views)
         trusted = name in _TRUSTED or torch.Tag.pointwise in op.tags
@@ -119,8 +123,7 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
 
     def example(part: Any) -> Any:
         if type(part) is View:
-            size, where = layout.span(part.shape, part.strides), "meta" if on_meta else part.value.device
-            given.append(torch.zeros(size, dtype=part.dtype, device=where).as_strided(part.shape, part.strides))
+            given.append(blanks.zeros(part.shape, part.strides, part.dtype, _META if on_meta else part.value.device))
             return given[-1]
         return NUMBER_EXAMPLES[part.value.dtype] if type(part) is Scalar else part
 
@@ -142,15 +145,27 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
 
     args, kwargs = mapped(args, example), {name: mapped(part, example) for name, part in kwargs.items()}
     if on_meta and "device" in schema.positions(op):
-        kwargs["device"] = torch.device("meta")
+        kwargs["device"] = _META
     written = schema.written_arguments(op, args, kwargs)
     room = [tensor.untyped_storage().nbytes() for tensor in written]
-    returned = op(*args, **kwargs)
+    returned = op(*args, **kwargs) if on_meta else _call_harmlessly(op, list(args), kwargs)
     if schema.name_of(op) == _CUDNN_ATTENTION and not schema.argument(op, args, kwargs, "compute_log_sumexp"):
         returned = (returned[0], None, *returned[2:])  # only the meta kernel makes one regardless
     if any(0 < size < tensor.untyped_storage().nbytes() for size, tensor in zip(room, written, strict=True)):
         raise Unsupported(f"{op} enlarges a tensor that it writes to")  # in a program, over its neighbours in memory
     return Outcome(mapped(returned, describe), tuple(map(fresh, written)))
+
+
+def _call_harmlessly(op: Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    for name in _PIVOTS.intersection(schema.positions(op)):
+        if isinstance(pivots := schema.argument(op, args, kwargs, name), torch.Tensor):
+            pivots.fill_(1)
+    if not schema.draws_random_numbers(op):
+        return op(*args, **kwargs)
+    with randomness.preserved():
+        if schema.name_of(op) in randomness.PASS_SEEDS:
+            return randomness.call_with_seeds(op, args, kwargs)
+        return op(*args, **kwargs)
 
 
 def require_plain(dtype: torch.dtype, layout: torch.layout = torch.strided) -> None:

@@ -13,6 +13,7 @@ from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph.ir import Value, View
 from lockstep.graph.layout import span
+from lockstep.lower import blanks
 from lockstep.lower.probe import Outcome, Probe, require_plain
 from lockstep.torch_private import Operator
 from lockstep.trace.ir import TensorType, TensorVar
@@ -54,7 +55,7 @@ class StandIns:
         return tensor
 
     def _empty(self, view: View, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(view.shape, view.strides, dtype=dtype, device=view.value.device)
+        return blanks.empty(view.shape, view.strides, dtype, view.value.device)
 
     def input_type(self, var: TensorVar) -> TensorType:
         return var.type
