@@ -15,7 +15,12 @@ FLOOR = 1e-4
 def distance(a: torch.Tensor, b: torch.Tensor) -> float:
     """The root mean square of the difference. Equal infinities, and NaNs, agree."""
     wide = torch.complex128 if a.is_complex() else torch.float64
-    a, b = a.to_dense().to(wide), b.to_dense().to(wide)
+    a, b = a.to_dense(), b.to_dense()
+    if a.dtype == b.dtype == torch.float32:  # the usual case takes a fraction of the memory and time
+        total = torch.linalg.vector_norm(a - b, dtype=wide).item()
+        if math.isfinite(total):
+            return total / math.sqrt(max(a.numel(), 1))
+    a, b = a.to(wide), b.to(wide)
     gaps = torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs()).nan_to_num(math.inf, math.inf)
     return torch.linalg.vector_norm(gaps).item() / math.sqrt(max(a.numel(), 1))
 

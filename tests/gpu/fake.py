@@ -7,6 +7,7 @@ nothing while they are captured, keep the addresses that they saw, and refuse a 
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 import torch
 from gpu import aten_dropout
 from torch.utils import _pytree
@@ -158,14 +159,12 @@ def installed(monkeypatch):
 
     def moved_to_gpu(lowered):
         graph = lowered.graph
-        for value in (
-            *graph.given,
-            *graph.escaping,
-            *(v for node in graph.nodes for v in (*node.reads, *node.defines)),
-        ):
-            if value.size != 1 and value.dtype is not torch.int16:
-                value.device = WHERE
-        return compile_for_gpu(lowered)
+        values = {*graph.given, *graph.escaping, *(v for node in graph.nodes for v in (*node.reads, *node.defines))}
+        with pytest.MonkeyPatch.context() as moved:  # and back, since a later backward is lowered from the same values
+            for value in values:
+                if value.size != 1 and value.dtype is not torch.int16:
+                    moved.setattr(value, "device", WHERE)
+            return compile_for_gpu(lowered)
 
     GPU.reset()
     monkeypatch.setattr(pipeline, "compile_through_cache", lambda trace: pipeline.compile_trace(trace, moved_to_gpu))

@@ -261,9 +261,9 @@ def test_a_wrong_kernel_is_caught_by_the_first_call(device, calls, monkeypatch):
 
 def test_a_wrong_replay_is_caught_by_the_first_one(fake_gpu, calls, monkeypatch):
     monkeypatch.setattr("gpu.fake.Graph.replay", lambda graph: [work() for work in graph.work[1:]])
-    with pytest.warns(RuntimeWarning, match="differs from the aten backend .* without a CUDA graph"):
+    with pytest.warns(RuntimeWarning, match="differs from the aten backend .* and runs it on that backend"):
         step = both(training("cpu"), batches("cpu"))
-    assert [replayed for _, replayed in calls] == [False, False, True, False, False, False]
+    assert [replayed for _, replayed in calls] == [False, False, True]
     assert lockstep.stats(step).kernels
 
 

@@ -11,14 +11,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import prod
 
-from lockstep.fuse.ir import Launch
+from lockstep.fuse.ir import Kernel, Launch
 from lockstep.graph import layout
 from lockstep.graph.gpu import Batch, Philox
 from lockstep.graph.ir import Graph, Node, Value
 from lockstep.graph.sizes import Size, hint
 
 _SMALL = 4 << 20  # bytes that a launch may keep in memory by waiting until its result is needed
-_LARGE = 1 << 20  # elements from which a launch gains nothing from sharing with other kernels
+_LARGE = 1 << 21  # elements from which a kernel runs alone, since a batch has the registers of its greediest kernel
 _MOST_KERNELS = 8  # in one batch, which bounds its time to compile
 
 
@@ -106,14 +106,13 @@ def _shared(level: Sequence[Node]) -> list[list[Node]]:
     ordered = [node for node in level if not isinstance(node, Launch) or node.takes]
     others = [node for node in level if isinstance(node, Launch) and not node.takes]
     batches = [ordered] if ordered else []
-    uses = Counter(node.kernel for node in others)
-    alone = [node for node in others if uses[node.kernel] == 1 and _elements(node) >= _LARGE]
-    kernels = [kernel for kernel in uses if all(kernel != node.kernel for node in alone)]
-    for start in range(0, len(kernels), _MOST_KERNELS):
-        chosen = set(kernels[start : start + _MOST_KERNELS])
-        batches.append([node for node in others if node.kernel in chosen])
-    batches += [[node] for node in alone]
-    return batches
+    elements: Counter[Kernel] = Counter()
+    for node in others:
+        elements[node.kernel] += _elements(node)
+    small = [kernel for kernel, count in elements.items() if count < _LARGE]
+    groups = [set(small[start : start + _MOST_KERNELS]) for start in range(0, len(small), _MOST_KERNELS)]
+    groups += [{kernel} for kernel, count in elements.items() if count >= _LARGE]
+    return batches + [[node for node in others if node.kernel in group] for group in groups]
 
 
 def _elements(node: Launch) -> int:

@@ -26,6 +26,7 @@ from lockstep.graph.loops import (
 from lockstep.graph.sizes import hint
 
 _CHEAP_STEPS = 8  # distinct operations that are worth repeating to avoid a trip to memory
+_LONG_ROW = 128
 _LARGEST_BODY = 160  # counted as a tree, which is what later passes walk
 
 
@@ -33,7 +34,8 @@ class _NotAffine(Exception):
     pass
 
 
-def inline(graph: Graph) -> Graph:
+def inline(graph: Graph, free_per_row: bool = False) -> Graph:
+    """With `free_per_row`, work that is done once for each long row is taken to be free, as it is on a GPU."""
     readers: Counter[Value] = Counter()
     stored = graph.escaping
     for node in graph.nodes:
@@ -57,7 +59,7 @@ def inline(graph: Graph) -> Graph:
             if original := _copied(node):
                 copies[node.defines[0]] = copies.get(original, original)
             if node.action is STORE and node.result is not None:
-                if original or not node.reads or (node.result not in stored and _is_cheap(node)):
+                if original or not node.reads or (node.result not in stored and _is_cheap(node, free_per_row)):
                     cheap[node.result] = node.body[0]
                 elif node.result not in stored and readers[node.result] <= 1:
                     nearby[node.result] = node.body[0]
@@ -78,16 +80,24 @@ def _copied(node: Loop) -> Value | None:
     )
 
 
-def _is_cheap(node: Loop) -> bool:
+def _is_cheap(node: Loop, free_per_row: bool) -> bool:
     """Little arithmetic, on operands that take hardly more memory than the result would."""
     assert node.result is not None
     steps = {part for part in loops.subexpressions(node.body[0]) if type(part) is Apply or type(part) is Gather}
     lookups = [step for step in steps if type(step) is Gather and _is_in_small_table(step, node.result)]
     steps.difference_update(*map(loops.subexpressions, lookups))
+    if free_per_row:
+        steps = {step for step in steps if not _is_per_row(step)}
     if len(steps) > _CHEAP_STEPS or any(type(step) is not Apply or step.op not in CHEAP_OPS for step in steps):
         return False
     touched = sum(layout.distinct(view) * view.dtype.itemsize for view in set(node.loads) if view.value is not POSITION)
     return 2 * hint(touched) <= 3 * hint(node.result.nbytes)
+
+
+def _is_per_row(expr: Expr) -> bool:
+    parts = (part.source if type(part) is Gather else part for part in loops.subexpressions(expr))
+    views = [part for part in parts if type(part) is View and part.shape]
+    return bool(views) and all(view.strides[-1] == 0 and hint(view.shape[-1]) >= _LONG_ROW for view in views)
 
 
 def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr]) -> Loop:

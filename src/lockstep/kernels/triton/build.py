@@ -18,7 +18,7 @@ from triton.compiler import ASTSource
 from triton.language.extra.cuda import libdevice
 
 from lockstep.kernels.triton import combines
-from lockstep.kernels.triton.code import Source
+from lockstep.kernels.triton.code import Binary, Source
 
 _OPTIONS = {
     "enable_fp_fusion": False,  # a value that is computed twice must round the same way twice
@@ -48,3 +48,10 @@ def cubin(source: Source, capability: int) -> Any:
     signature = dict.fromkeys(function.arg_names, "i64")
     options = _OPTIONS | {"num_warps": source.warps}
     return triton.compile(ASTSource(function, signature), GPUTarget("cuda", capability, 32), options)
+
+
+def binary(source: Source, capability: int) -> Binary:
+    kernel = cubin(source, capability)
+    facts = kernel.metadata
+    assert not facts.global_scratch_size, "a kernel needs scratch memory, which launches don't provide"
+    return Binary(facts.name, kernel.asm["cubin"], facts.num_warps, facts.shared)

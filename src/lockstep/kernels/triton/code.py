@@ -20,8 +20,6 @@ NO_FAILURE = 1 << 62
 ALIGNMENT = 16
 """Bytes in the widest load."""
 
-_FEWEST_PARAMETERS = 16  # Triton may build a C launcher for each signature, so there are only a few
-
 
 class Access(NamedTuple):
     """A buffer is one word, its offset in the arena, or else two: a position in the frame and an offset from there."""
@@ -90,12 +88,20 @@ class Form(Protocol):
 
 
 class Source(NamedTuple):
-    """A function of `parameters` words: the frame's address, the arena's, the launch's own, and then unused ones."""
+    """A function of words: the frame's address, the arena's, and then the launch's own."""
 
     name: str
     text: str
-    parameters: int
     warps: int
+
+
+class Binary(NamedTuple):
+    """A compiled `Source`, and what a block of it needs."""
+
+    name: str
+    cubin: bytes
+    warps: int
+    shared_bytes: int
 
 
 @lru_cache(maxsize=1024)
@@ -152,6 +158,5 @@ def _opening() -> Code:
 
 
 def _source(name: str, code: Code, used: int, warps: int) -> Source:
-    parameters = max(_FEWEST_PARAMETERS, 1 << (used + 1).bit_length())
-    names = ", ".join(["frame", "arena", *(f"a{number}" for number in range(parameters - 2))])
-    return Source(name, "\n".join([f"def {name}({names}):", *code.lines, ""]), parameters, warps)
+    names = ", ".join(["frame", "arena", *(f"a{number}" for number in range(used))])
+    return Source(name, "\n".join([f"def {name}({names}):", *code.lines, ""]), warps)

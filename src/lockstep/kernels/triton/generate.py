@@ -7,7 +7,6 @@ space are masked wherever memory is touched or lanes are combined, and hold anyt
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from math import prod
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from lockstep.kernels.cpu.elements import ON_BOOLS, identity
 from lockstep.kernels.cpu.schedule import WRITES, Schedule, Varies
 from lockstep.kernels.triton import elements
 from lockstep.kernels.triton.code import STATUS, Access, Code
-from lockstep.kernels.triton.tiling import Tile, holds_row
+from lockstep.kernels.triton.tiling import Tile, holds_row, peeled_columns
 
 
 class KernelForm(NamedTuple):
@@ -71,6 +70,8 @@ class _Writer:
         self.buffers = [code.buffer(access, elements.IN_MEMORY[dtypes[n]]) for n, access in enumerate(form.buffers)]
         self.width = self._size(kernel.width) if kernel.inner else self.length
 
+        self.peeled = peeled_columns(kernel, self.tile)
+
         self.row, self.column = _Axis("0"), _Axis("0")
         self.values: dict[int, str] = {}
         self.sums: dict[int, str] = {}  # each `accumulate` that is kept in registers
@@ -92,7 +93,7 @@ class _Writer:
 
     def write(self, block: str) -> None:
         self._scalars(Varies.NEVER, 0)
-        code, (tile_rows, tile_columns, _) = self.code, self.tile
+        code, tile_columns = self.code, self.tile.columns
         block = code.let(f"{block}.to({self.index_type})")
         if not self.kernel.inner:
             self._enter_columns(f"{block} * {tile_columns}")
@@ -101,37 +102,55 @@ class _Writer:
         rows = code.let(f"{self.length} * {self._size(prod(self.kernel.outer))}")
         if holds_row(self.kernel, self.tile):
             self._enter_columns("0")
-        elif not self.looped:
-            across = f"(({self.width} + {tile_columns - 1}) // {tile_columns})"
-            self._enter_columns(f"{block} % {across} * {tile_columns}")
-            block = code.let(f"{block} // {across}")
+        if holds_row(self.kernel, self.tile) or self.looped:
+            self._rows(block, rows)
+            return
+        across = f"(({self.width} + {tile_columns - 1}) // {tile_columns})"
+        start, block = code.let(f"{block} % {across} * {tile_columns}"), code.let(f"{block} // {across}")
+        if not self.peeled:
+            self._enter_columns(start)
+            self._rows(block, rows)
+            return
+        outside = self.values
+        for header, whole in ((f"if {start} < {self.peeled}:", True), ("else:", False)):
+            self.values = dict(outside)
+            with code.under(header):
+                self._enter_columns(start, whole)
+                self._rows(block, rows)
+
+    def _rows(self, block: str, rows: str) -> None:
         if self.kernel.has("accumulate"):
             self._band(block, rows)
         else:
-            self._enter_rows(f"{block} * {tile_rows}", rows)
+            self._enter_rows(f"{block} * {self.tile.rows}", rows)
             self._passes()
 
-    def _lanes(self, start: str, count: int, placed: str) -> str:
-        return self.code.let(f"{start} + tl.arange(0, {count}).to({self.index_type})[{placed}]")
-
     def _enter_rows(self, start: str, end: str) -> None:
-        index = self._lanes(start, self.tile.rows, ":, None")
+        index = self.code.let(f"{start} + tl.arange(0, {self.tile.rows}).to({self.index_type})[:, None]")
         self.row = _Axis(index, self.code.let(f"{index} < {end}") if self.tile.rows > 1 else None)
 
-    def _enter_columns(self, start: str) -> None:
-        index = self._lanes(start, self.tile.columns, "None, :")
-        whole = self.tile.columns == 1 or (self.width.isdigit() and int(self.width) % self.tile.columns == 0)
+    def _enter_columns(self, start: str, whole: bool = False) -> None:
+        lanes = f"{start} + tl.arange(0, {self.tile.columns}).to({self.index_type})"
+        if self.tile.vector:
+            lanes = f"tl.max_contiguous({lanes}, {self.tile.vector})"
+        index = self.code.let(f"({lanes})[None, :]")
+        whole |= self.tile.columns == 1 or (self.width.isdigit() and int(self.width) % self.tile.columns == 0)
         self.column = _Axis(index, None if whole else self.code.let(f"{index} < {self.width}"))
 
-    @contextmanager
     def _along_row(self) -> Iterator[None]:
+        """Yields wherever the work on a tile of the row has to be written."""
         if not self.looped:
             yield
             return
         of_row = dict(self.values)
-        with self.code.loop(0, self.width, self.tile.columns) as start:
-            self._enter_columns(start)
+        with self.code.loop(0, self.peeled or self.width, self.tile.columns) as start:
+            self._enter_columns(start, whole=bool(self.peeled))
             yield
+        if self.peeled:
+            self.values = dict(of_row)
+            with self.code.loop(self.peeled, self.width, self.tile.columns) as start:
+                self._enter_columns(start)
+                yield
         self.values = of_row
 
     def _band(self, band: str, rows: str) -> None:
@@ -144,7 +163,7 @@ class _Writer:
         )
         self.band_start = code.let(f"{band} * {self.width}")
         if self.looped:
-            with self._along_row():
+            for _ in self._along_row():
                 for each in sums.values():
                     self._store_sum(each, self._empty(each))
             code.line("tl.debug_barrier()")
@@ -178,7 +197,7 @@ class _Writer:
         reductions = {number: self.body[number] for number in goals if self.body[number].op == "reduce"}
         writes = sum(self.body[number].op in WRITES for number in goals)
         totals = {number: self._start_total(each) for number, each in reductions.items() if self.looped}
-        with self._along_row():
+        for _ in self._along_row():
             for arg in (arg for goal in goals for arg in self.body[goal].args):
                 self._value(arg)
             if writes > 1 or (writes and self.kernel.has("reduce")):

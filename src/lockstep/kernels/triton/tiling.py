@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int = 4
+    vector: int = 0  # if set, the most adjacent elements that one thread takes
 
 
 def extents(launch: Launch) -> tuple[int, int]:
@@ -37,6 +38,16 @@ def extents(launch: Launch) -> tuple[int, int]:
 
 def holds_row(kernel: Kernel, tile: Tile) -> bool:
     return type(kernel.width) is not Size and kernel.width <= tile.columns
+
+
+def peeled_columns(kernel: Kernel, tile: Tile) -> int:
+    """How many columns of a long row with a ragged end get code of their own, which needs no mask.
+
+    Under a mask, Triton loads no more elements at once than divide the width.
+    """
+    width = kernel.width
+    ragged = type(width) is not Size and width % 8 and width > 4 * tile.columns
+    return width - width % tile.columns if ragged else 0
 
 
 def blocks(launch: Launch, tile: Tile) -> int:

@@ -1,4 +1,4 @@
-"""What a program needs of the machine that runs it. `Cuda` holds all the code that can't run without a GPU."""
+"""What a program needs of the machine that runs it. Only `Cuda` and `driver.py` can't run without a GPU."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from lockstep.errors import Rerun, Unsupported
 from lockstep.graph.ir import CPU
 from lockstep.kernels.triton.code import Source
 from lockstep.kernels.triton.philox import ATEN_BLOCK
+from lockstep.program.gpu import driver
 
 Launcher = Callable[[int, Sequence[int]], None]
 """Starts a number of blocks of a function, on the current stream, with the given words."""
@@ -106,11 +107,9 @@ class Cuda(Device):
         from lockstep.kernels.triton import build
 
         with ThreadPoolExecutor(os.cpu_count()) as threads:
-            kernels = list(threads.map(partial(build.cubin, capability=self.capability), sources))
+            binaries = list(threads.map(partial(build.binary, capability=self.capability), sources))
         with self.active():
-            for kernel in kernels:
-                kernel[1, 1, 1]  # loads it, which is not allowed during a capture
-        return [lambda blocks, words, kernel=kernel: kernel[blocks, 1, 1](*words) for kernel in kernels]  # type: ignore[misc]
+            return list(map(driver.Function, binaries))
 
     def active(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.where)

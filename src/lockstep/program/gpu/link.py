@@ -41,10 +41,6 @@ class Bound(NamedTuple):
         self.launcher(self.blocks, (frame, arena, *self.words))
 
 
-def bind(source: Source, launcher: Launcher, blocks: int, words: Sequence[int]) -> Bound:
-    return Bound(launcher, blocks, (*words, *[0] * (source.parameters - 2 - len(words))))
-
-
 def piece_of(launch: Launch, form: KernelForm, first_check: int, buffers: Sequence[int]) -> Piece:
     words = [launch.length // form.unit, launch.bands, first_check, *launch.sizes, *buffers]
     return Piece(form, tiling.blocks(launch, form.tile), words)
@@ -75,8 +71,7 @@ class Linked:
         self.sources = {step: _source(each) for step, each in pieces.items() if each}
         launchers = device.load(list(self.sources.values()))
         self.launches = {
-            step: self._bound(pieces[step], source, launcher)
-            for (step, source), launcher in zip(self.sources.items(), launchers, strict=True)
+            step: self._bound(pieces[step], each) for step, each in zip(self.sources, launchers, strict=True)
         }
 
     def _carry(self, replay: Replay, positions: set[int], start: int) -> int:
@@ -131,13 +126,13 @@ class Linked:
         self.advances[-1] += draw.advance
         return Piece(philox.MaskForm(draw.lanes, access, draw.counters >= _NARROW), draw.blocks, words)
 
-    def _bound(self, pieces: Sequence[Piece], source: Source, launcher: Launcher) -> Bound:
+    def _bound(self, pieces: Sequence[Piece], launcher: Launcher) -> Bound:
         if len(pieces) == 1:
-            return bind(source, launcher, pieces[0].blocks, pieces[0].words)
+            return Bound(launcher, pieces[0].blocks, tuple(pieces[0].words))
         numbers = {form: number for number, form in enumerate(_forms(pieces))}
         words, shift, blocks = code.batch_table([(each.blocks, numbers[each.form], each.words) for each in pieces])
         table = torch.tensor(words, dtype=torch.int64, device=self._device.where)
-        return bind(source, launcher, blocks, (table.data_ptr(), shift))._replace(table=table)
+        return Bound(launcher, blocks, (table.data_ptr(), shift), table)
 
 
 def _forms(pieces: Sequence[Piece]) -> tuple[Form, ...]:

@@ -9,6 +9,7 @@ from functools import cache, partial
 
 import torch
 
+from lockstep.capture.segment import describe_fault
 from lockstep.errors import Location, Unsupported
 from lockstep.fuse.batches import batch
 from lockstep.fuse.fusion import fuse
@@ -22,22 +23,26 @@ from lockstep.lower.lowering import Lowered
 from lockstep.passes import gpu
 from lockstep.passes.decompose import decompose
 from lockstep.passes.inline import inline
-from lockstep.passes.prune import prune
+from lockstep.passes.pad_products import pad_products
+from lockstep.passes.prune import drop_templates, prune
+from lockstep.passes.reuse import reuse_results
 from lockstep.passes.scatters import scatter_in_place
 from lockstep.passes.terms import computing_dtype
 from lockstep.plan.replay import host_updates_as_outputs
 from lockstep.program.aten import AtenProgram
+from lockstep.program.check import checked
 from lockstep.program.gpu import device as devices
-from lockstep.program.gpu.check import CheckedProgram, Trust
 from lockstep.program.gpu.device import Device
-from lockstep.program.gpu.program import GpuProgram
+from lockstep.program.gpu.program import GpuProgram, Standing
 from lockstep.program.sized import SizedProgram, at, by_copying, for_each_shape
 from lockstep.trace.ir import Program
 
 _log = logging.getLogger("lockstep.compile")
 
+_inline = partial(inline, free_per_row=True)
 _fuse = partial(fuse, hoists=False)  # which would scatter the optimizer's launches among the backward's
-PASSES: tuple[Callable[[Graph], Graph], ...] = (prune, scatter_in_place, prune, inline, prune, _fuse, batch)
+OPERATOR_PASSES: tuple[Callable[[Graph], Graph], ...] = (drop_templates, reuse_results, pad_products)
+PASSES: tuple[Callable[[Graph], Graph], ...] = (prune, scatter_in_place, prune, _inline, prune, _fuse, batch)
 
 _MOST_HOST_STATE = 64 << 20  # bytes. More was put on the host to keep it off the GPU.
 
@@ -47,10 +52,25 @@ def compile_for_triton(lowered: Lowered) -> Program:
     if len(found) > 1:
         raise Unsupported(f"one graph uses {' and '.join(sorted(map(str, found)))}, and a program runs on one GPU")
     device = devices.find(found.pop() if found else CPU)
-    graph, trust = optimise(lowered.graph, device), Trust(may_capture=device.is_gpu)
-    if lowered.signature is not None:
-        return _sized(lowered, graph, device, trust)
-    return _checked(GpuProgram(lowered, graph, device, trust), cache(partial(AtenProgram, lowered)), trust)
+    return checked(partial(_compile, device), lowered) if device.is_gpu else _compile(device, lowered)
+
+
+def _compile(device: Device, lowered: Lowered) -> Program:
+    graph, standing = optimise(lowered.graph, device), Standing(may_capture=device.is_gpu)
+    if lowered.signature is None:
+        return GpuProgram(lowered, graph, device, standing)
+    build = by_copying(lowered, graph, lambda sized: GpuProgram(sized, sized.graph, device, standing))
+    reference = cache(partial(for_each_shape, lowered, AtenProgram))
+
+    def instantiate(binding: Binding) -> Program:
+        """A new shape can need kernels of its own, and they are built in the middle of the user's call."""
+        try:
+            return build(binding)
+        except Exception as fault:
+            standing.say(f"runs some shapes on the aten backend: {describe_fault(fault)}")
+            return at(reference(), binding)
+
+    return SizedProgram(lowered, graph, instantiate)
 
 
 def optimise(original: Graph, device: Device) -> Graph:
@@ -60,6 +80,8 @@ def optimise(original: Graph, device: Device) -> Graph:
     if sum(hint(value.nbytes) for value in written) > _MOST_HOST_STATE:
         raise Unsupported("the step uses a GPU and also updates large tensors on the host")
     graph = gpu.open_operators(gpu.forget_devices(original, device.where), partial(draws_eagers_masks, device))
+    for each in OPERATOR_PASSES:
+        graph = each(graph)
     targets = [graph.tensors[position] for position in hosted if graph.tensors[position] in graph.updates]
     graph = decompose(host_updates_as_outputs(graph, targets), abilities=gpu.ABILITIES)
     for each in PASSES:
@@ -74,22 +96,6 @@ def optimise(original: Graph, device: Device) -> Graph:
 
 def _visible(graph: Graph) -> list[Value]:
     return [*graph.tensors, *(view.value for view in graph.outputs)]
-
-
-def _checked(program: GpuProgram, reference: Callable[[], Program], trust: Trust) -> Program:
-    return CheckedProgram(program, reference, trust) if program.device.is_gpu else program
-
-
-def _sized(lowered: Lowered, graph: Graph, device: Device, trust: Trust) -> Program:
-    reference = cache(partial(for_each_shape, lowered, AtenProgram))
-    build = by_copying(lowered, graph, lambda sized: GpuProgram(sized, sized.graph, device, trust))
-
-    def instantiate(binding: Binding) -> Program:
-        program = build(binding)
-        assert isinstance(program, GpuProgram)
-        return _checked(program, lambda: at(reference(), binding), trust)
-
-    return SizedProgram(lowered, graph, instantiate)
 
 
 @cache

@@ -78,6 +78,8 @@ class GpuProgram(PlannedGraph):
             isinstance(node, Philox) or (isinstance(node, Op) and schema.draws_random_numbers(node.op))
             for node in graph.nodes
         )
+        self.launched: frozenset[Hashable] = frozenset(self.linked.sources.values()) | {"launches"}
+        self.replayed = self.launched | {"a replay"}
         self.label = f"the code at {graph.nodes[0].where}" if graph.nodes else "a step"
         self._calls: WeakKeyDictionary[Workspace, Call] = WeakKeyDictionary()
 
@@ -132,6 +134,10 @@ class Call:
     def arena(self) -> torch.Tensor:
         assert self.memory.arena is not None
         return self.memory.arena
+
+    @property
+    def code(self) -> frozenset[Hashable]:
+        return self.program.launched if self.capture is None else self.program.replayed
 
     def prepare(self, workspace: Workspace, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> None:
         program, addresses = self.program, self.host[self.linked.first_tensor : self.linked.first_returned]

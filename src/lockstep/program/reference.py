@@ -1,4 +1,4 @@
-"""Checks a program against the `aten` backend on its first call, and again on its first replay as a graph.
+"""What the `aten` backend makes of one call, and how far from that rounding lets another program be.
 
 The measure of rounding is `aten` itself, run again with the result of each product and reduction moved a little.
 """
@@ -7,8 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -19,78 +17,16 @@ from lockstep.graph.ir import Graph, Op, Value
 from lockstep.passes.rules import rule_for
 from lockstep.passes.rules.registry import undefined
 from lockstep.program.aten import AtenProgram
-from lockstep.program.gpu.program import Call, GpuProgram, Standing
 from lockstep.trace.ir import Number
 
 _ACCUMULATE = ("mm", "conv", "sum", "mean", "var", "norm", "softmax", "attention", "pool", "loss")
 _SAVE_WORKSPACES = ("attention", "rnn", "cudnn_batch_norm")
-_NUDGE = (
-    64  # units in the last place. With fewer, a ReLU that happens to flip in our run alone would look like a fault.
-)
-
-
-@dataclass(slots=True)
-class Trust(Standing):
-    passed: set[bool] = field(default_factory=set)  # whether each call that passed was a replay
-    rejected: bool = False
-
-
-class CheckedProgram:
-    def __init__(self, program: GpuProgram, reference: Callable[[], Any], trust: Trust) -> None:
-        """`reference` gives the `AtenProgram` for the same sizes."""
-        self.program, self._reference, self._trust = program, reference, trust
-        self.pinned, self.kernels, self.library_calls = program.pinned, program.kernels, program.library_calls
-
-    def describe(self) -> str:
-        return self.program.describe()
-
-    def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
-        trust, notice = self._trust, None
-        if trust.rejected:
-            return list(self._reference()(tensors, numbers))
-        with self.program.prepared(tensors, numbers) as call:
-            if (call.capture is not None) in trust.passed:
-                call.execute()
-            else:
-                notice = self._execute_checked(call, tensors, numbers)
-            results = self.program.lowered.interface.finish(call.bases)
-        if notice:
-            trust.say(notice)
-        return results
-
-    def _execute_checked(self, call: Call, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> str | None:
-        """Where the results differ, the call gets the reference's."""
-        trust, replayed, label = self._trust, call.capture is not None, self.program.label
-        executed = False
-        expected: _Expected | None
-        try:
-            with _memory_errors_unwrapped():
-                expected = _Expected(self._reference(), tensors, numbers)
-            try:
-                with _memory_errors_unwrapped():
-                    call.execute()
-                executed = True
-                difference = expected.difference(call.bases)
-            except Rerun as rerun:
-                difference = f"it stopped because {rerun.reason}"
-        except torch.OutOfMemoryError:
-            expected = None
-        if expected is None:
-            if not executed:
-                call.execute()
-            trust.passed.add(replayed)
-            return f"runs {label} unchecked: there is too little memory to compare it with the aten backend"
-        if difference is None:
-            trust.passed.add(replayed)
-            return None
-        expected.impose(call.bases)
-        trust.may_capture, trust.rejected = False, not replayed
-        instead = "launches its kernels without a CUDA graph" if replayed else "runs it on that backend"
-        return f"found that {label} differs from the aten backend ({difference}), and {instead}. Please report this"
+# In units in the last place. With fewer, a ReLU that happens to flip in our run alone would look like a fault.
+_NUDGE = 64
 
 
 @contextmanager
-def _memory_errors_unwrapped() -> Iterator[None]:
+def memory_errors_unwrapped() -> Iterator[None]:
     try:
         yield
     except Rerun as rerun:
@@ -99,11 +35,11 @@ def _memory_errors_unwrapped() -> Iterator[None]:
         raise
 
 
-class _Expected:
+class Expected:
     """What the reference leaves in each written input and each output, by position. Making it changes nothing."""
 
     def __init__(self, reference: AtenProgram, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> None:
-        graph = reference.graph
+        graph, self._reference = reference.graph, reference
         self._inputs = len(graph.tensors)
         self._values = {n: graph.updates[value] for n, value in enumerate(graph.tensors) if value in graph.updates}
         self._values |= {n: view.value for n, view in enumerate(graph.outputs, self._inputs)}
@@ -112,7 +48,7 @@ class _Expected:
             self._state = randomness.save()
         moved: dict[int, torch.Tensor] = {}
         # A nudge may send a branch on the data the other way.
-        with randomness.preserved(), suppress(Rerun), _memory_errors_unwrapped():
+        with randomness.preserved(), suppress(Rerun), memory_errors_unwrapped():
             moved = self._run(reference, tensors, numbers, _Nudger())
         dtypes = {value.dtype for node in graph.nodes for value in node.defines if value.dtype.is_floating_point}
         floor = max([rounding.FLOOR, *(torch.finfo(dtype).eps for dtype in dtypes)])
@@ -135,7 +71,7 @@ class _Expected:
                     memory.update((value, nudge(memory[value])) for value in node.defines)
         return {position: memory[value] for position, value in self._values.items()}
 
-    def difference(self, bases: Sequence[torch.Tensor]) -> str | None:
+    def difference(self, bases: Sequence[torch.Tensor], name_of_input: Callable[[int], str]) -> str | None:
         if not all(torch.equal(generator.get_state(), state) for generator, state in self._state):
             return "it leaves another random state"
         for position, allowed in self._allowed.items():
@@ -143,10 +79,19 @@ class _Expected:
             ours = run.flat(bases[position], self._values[position]).to(theirs.device)
             gap = rounding.distance(_overflow_as_nan(ours), _overflow_as_nan(theirs))
             if gap > allowed:
-                kind = "a tensor that it writes" if position < self._inputs else "a result"
-                shape = list(bases[position].shape)
-                return f"{kind}, of shape {shape}, is {gap:.1e} away where rounding explains {allowed:.1e}"
+                tensor = f"{self._name(position, name_of_input)}, of shape {list(bases[position].shape)},"
+                return f"{tensor} is {gap:.1e} away where rounding explains {allowed:.1e}"
         return None
+
+    def _name(self, position: int, name_of_input: Callable[[int], str]) -> str:
+        graph, interface = self._reference.graph, self._reference.interface
+        if position < self._inputs:
+            return name_of_input(position)
+        for owner, grad in interface.grads:
+            if grad is not None and interface.results[grad].base == position:
+                return f"the gradient of {name_of_input(owner)}"
+        made = next((node for node in graph.nodes if self._values[position] in node.defines), None)
+        return f"the result computed at {made.where}" if made else "a result"
 
     def impose(self, bases: Sequence[torch.Tensor]) -> None:
         for position, result in self._results.items():
