@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from functools import cache, partial
 from operator import floordiv
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.utils._python_dispatch
@@ -112,6 +112,10 @@ def bump_versions(tensors: list[torch.Tensor]) -> None:
     torch._C._increment_version(tensors)
 
 
+def generator_address(generator: torch.Generator) -> int:
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
 def implementation_address(tensor: torch.Tensor) -> int:
     return tensor._cdata
 
@@ -123,6 +127,7 @@ TensorBase = torch._C.TensorBase
 InferenceMode = torch._C._InferenceMode
 DisableSubclasses = torch._C.DisableTorchFunctionSubclass
 COMPILED_CALL, PLAIN_CALL = "_compiled_call_impl", "_call_impl"  # attributes of nn.Module
+IS_REPLICA = "_is_replica"  # set on the copies that DataParallel makes of a module
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 set_grad_enabled = torch._C._set_grad_enabled
@@ -224,9 +229,18 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def says_graph_is_freed(error: RuntimeError) -> bool:
-    """Autograd has no type of exception for going through a graph again, and no way to ask a node."""
-    return "a second time" in str(error)
+def saves_tensors(node: Any) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(node))
+
+
+def run_node(node: Any, number: int, gradient: torch.Tensor) -> None:
+    """Run one autograd node on the gradient for one of its call's results. This frees nothing."""
+    node(*(gradient if each == number else None for each in range(len(node._input_metadata))))
+
+
+def says_saved_tensor_is_lost(error: Exception) -> bool:
+    """Autograd has no type of exception for a saved tensor that has been freed or overwritten."""
+    return "a second time" in str(error) or "modified by an inplace operation" in str(error)
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -410,6 +424,15 @@ def hide_from_dynamo(function: Any) -> Any:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     function._torchdynamo_disable = True
     return function
+
+
+HigherOrderOperator = torch._ops.HigherOrderOperator
+CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # the key for the user's `context_fn` in a checkpointed graph's `meta`
+
+
+def skip_dynamo_frame(reason: str) -> NoReturn:
+    """From within a backend, make Dynamo drop its graph and run the function as plain Python."""
+    raise torch._dynamo.exc.SkipFrame(reason)
 
 
 def dynamo_backend(name: str) -> Any:
