@@ -21,8 +21,11 @@ LONG = 1 << 17
 
 
 def size_variable(number: int, long: bool) -> int:
-    """A kernel's stand-in for one of its launch's `sizes`. Its hint is coarse, so that kernels are still shared."""
-    return variable(f"p{number}", LONG if long else 64)
+    """A kernel's stand-in for one of its launch's `sizes`. Its hint is coarse, so that kernels are still shared.
+
+    The hint decides how the code divides its work, and a kernel is named after its text, so the name shows the hint.
+    """
+    return variable(f"L{number}", LONG) if long else variable(f"p{number}", 64)
 
 
 def size_number(each: Variable) -> int:

@@ -315,6 +315,8 @@ class Module:
         self.declared: dict[str, str] = {}
 
     def function(self, name: str, returns: Type, *parameters: Type) -> Function:
+        if name in self.functions:
+            raise AssertionError(f"two functions are named {name}")
         self.functions[name] = Function(self, name, returns, parameters)
         return self.functions[name]
 
