@@ -46,9 +46,7 @@ def assemble(group: Group, needed_outside: Container[Value]) -> Launch:
         for result in defines
         if group.local.get(result) is Extent.ELEMENT
     }
-    takes = {
-        node.result: node.action.target.value for node in members if isinstance(node.action, Scatter) and node.result
-    }
+    takes = {result: base for node in members for result, base in node.takes.items()}
     return Launch(
         kernel,
         extents[0],
@@ -118,9 +116,10 @@ class _Body:
             case Scatter(combine, target):
                 assert result is not None
                 self.serial = node.can_collide()
-                args = (value, self._expression(node.body[1])) if node.is_shifted() else (value,)
+                op, rest = ("store_if", node.body[2:]) if node.body[2:] else ("scatter", node.body[1:])
+                args = (value, *map(self._expression, rest)) if node.body[2:] or node.is_shifted() else (value,)
                 buffer = self._buffer(result, target.offset)
-                self._number(Instruction("scatter", dtype, args, buffer, self._strides(target, 1), combine or ""))
+                self._number(Instruction(op, dtype, args, buffer, self._strides(target, 1), combine or ""))
                 return
             case ReduceColumns(combine):
                 assert result is not None

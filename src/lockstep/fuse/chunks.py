@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import torch
 
+from lockstep.fuse.commit import overwrites
 from lockstep.fuse.ir import Instruction, Kernel, Launch
 from lockstep.graph.ir import Graph, Live, Node, Value, View
 from lockstep.graph.loops import Matmul, with_views
@@ -82,7 +83,7 @@ def _chunked(graph: Graph, maker: Matmul, live: Live, count: int) -> Graph | Non
     passed = {value for node in graph.nodes[first:second] for value in node.defines}
     by_row = {v for node in members if isinstance(node, Launch) for v in node.defines if v.size == live.rows}
     later = {value for node in graph.nodes[second:] for value in node.defines} - local - by_row
-    finals = set(graph.updates.values())
+    finals = overwrites(graph).keys()
     if not finals.isdisjoint(passed.union(*(node.defines for node in members))):
         return None
     if any(not later.isdisjoint(node.reads) for node in members):

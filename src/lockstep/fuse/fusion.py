@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from lockstep.errors import Location, Unsupported
@@ -14,10 +14,14 @@ from lockstep.graph.ir import Graph, Node, Value
 from lockstep.graph.loops import FUSED_DTYPES, STORE, Loop
 
 
-def fuse(graph: Graph, hoists: bool = True) -> Graph:
-    """In the result, each value in `updates` can live in its input's own memory."""
-    ordered = commit.delay_writes(graph)
-    nodes = _launches(ordered, commit.commit_point(ordered), graph.escaping)
+def fuse(graph: Graph, hoists: bool = True, undoes: bool = True) -> Graph:
+    """In the result, each value in `updates` can live in its input's own memory. Its `undo` needs `undoes`."""
+    ordered, inside = commit.delay_writes(graph), commit.versions(graph)
+    ordered, undo = (
+        commit.save_replaced(ordered, inside) if undoes else (commit.copy_before_early_writes(ordered, inside), {})
+    )
+    saved = {value for node in undo.values() for value in node.reads}
+    nodes = _launches(ordered, commit.commit_point(ordered), graph.escaping | saved, inside)
     nodes = hoist(graph, nodes) if hoists else nodes
     writable = commit.writable_in_place(graph, nodes)
     updates = {target: final for target, final in graph.updates.items() if target in writable}
@@ -29,11 +33,15 @@ def fuse(graph: Graph, hoists: bool = True) -> Graph:
                 raise Unsupported(f"an input of {target.dtype} is written in place", where)
             updates[target] = Value(target.dtype, target.size)
             copies.append(Loop(STORE, target.size, (layout.walk(final.flat()),), updates[target], where))
-    return replace(graph, nodes=(*nodes, *_launches(copies, 0, set(updates.values()))), updates=updates)
+    nodes += _launches(copies, 0, set(updates.values()))
+    reverses = {value: _launches([node], 0, set(node.defines))[0] for value, node in undo.items()}
+    return replace(graph, nodes=tuple(nodes), updates=updates, undo=reverses)
 
 
-def _launches(nodes: Sequence[Node], commit_point: int, escaping: set[Value]) -> list[Node]:
-    groups = grouping.group(nodes, commit_point)
+def _launches(
+    nodes: Sequence[Node], commit_point: int, escaping: set[Value], writes: Container[Value] = ()
+) -> list[Node]:
+    groups = grouping.group(nodes, commit_point, writes)
     needed_outside = set(escaping)
     for group in groups:
         needed_outside.update(value for node in group.nodes for value in node.reads if value not in group.local)

@@ -7,7 +7,8 @@ a later loop, and a loop can move up to an earlier group if its other operands a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -43,12 +44,17 @@ class Group:
     merged_into: Group | None = None
 
 
-def group(nodes: Sequence[Node], commit: int) -> list[Group]:
-    """Groups in a valid order. No node from position `commit` on is moved before it."""
+def group(nodes: Sequence[Node], commit: int, writes: Container[Value] = ()) -> list[Group]:
+    """Groups in a valid order. No node from position `commit` on is moved before it.
+
+    No check is moved past a scatter that defines one of `writes`, and no reader of a value past a scatter into it.
+    """
     state = _Grouping()
     for place, node in enumerate(nodes):
         if place == commit:
-            state.pass_commit(place)
+            state.earliest = place
+        if place == commit or any(value in writes for value in loops.takes(node)):
+            _fix(state.checks)
         state.add(node, place)
     return sorted((each for each in state.groups if each.merged_into is None), key=lambda each: each.place)
 
@@ -58,14 +64,10 @@ class _Grouping:
         self.groups: list[Group] = []
         self.producer: dict[Value, Group] = {}
         self.last_reader: dict[Value, Group] = {}
+        self.readers: dict[Value, list[Group]] = defaultdict(list)
+        self.checks: list[Group] = []
         self.stretch = 0
         self.earliest = -1
-
-    def pass_commit(self, place: int) -> None:
-        self.earliest = place
-        for each in self.groups:
-            if any(isinstance(node, Loop) and isinstance(node.action, Check) for node in each.nodes):
-                each.fixed = True
 
     def add(self, node: Node, place: int) -> None:
         producers = list(dict.fromkeys(_current(self.producer[v]) for v in node.reads if v in self.producer))
@@ -85,6 +87,12 @@ class _Grouping:
                 home.ready = max(home.ready, producer.place)
         for value in node.defines:
             self.producer[value] = home
+        for value in loops.takes(node).values():
+            _fix(self.readers[value])
+        for value in node.reads:
+            self.readers[value].append(home)
+        if isinstance(node, Loop) and isinstance(node.action, Check):
+            self.checks.append(home)
 
     def _join(self, node: Loop, home: Group, producers: list[Group]) -> Group:
         siblings = [
@@ -158,6 +166,12 @@ def _current(group: Group) -> Group:
     while group.merged_into is not None:
         group = group.merged_into
     return group
+
+
+def _fix(groups: list[Group]) -> None:
+    """Keep `groups` from moving down, and empty the list."""
+    while groups:
+        _current(groups.pop()).fixed = True
 
 
 def _start(home: Group, node: Loop) -> None:

@@ -45,6 +45,7 @@ class Instruction(NamedTuple):
     | `store`      | value          | to `buffer` at `strides`                                                     |
     | `store_row`  | value          | the same, once for each row                                                  |
     | `scatter`    | value, [shift] | a store, moved by `shift`, and combined with what is there if `detail` is set |
+    | `store_if`   | value, mask    | a store of the elements at which `mask` is true                              |
     | `accumulate` | value          | combines the rows of each band into a row of `buffer`                        |
     | `check`      | condition      | reports the launch's failure number `buffer` if the condition is ever false  |
     """

@@ -36,12 +36,14 @@ def kernel_text(kernel: Kernel) -> str:
 
 def fused_text(graph: Graph) -> str:
     names, lines = Names(graph), []
-    for node in graph.nodes:
+    nodes = (*graph.nodes, *graph.undo.values())
+    for place, node in enumerate(nodes):
+        lines += ["if the program fails, in reverse order:"] if place == len(graph.nodes) else []
         if isinstance(node, Launch):
             buffers = ", ".join(names.text(value) + (f"+{offset}" if offset else "") for value, offset in node.buffers)
             call = f"{kernel_name(node.kernel)}(n={', '.join(map(str, (node.length, *node.sizes)))}, {buffers})"
             lines.append(f"{', '.join(map(names.text, node.defines)) or '_'} = {call}  # {node.where}")
         else:
             lines.append(names.node(node))
-    kernels = dict.fromkeys(node.kernel for node in graph.nodes if isinstance(node, Launch))
+    kernels = dict.fromkeys(node.kernel for node in nodes if isinstance(node, Launch))
     return "\n".join([*lines, *names.ending(graph), *(f"\n{kernel_text(kernel)}" for kernel in kernels)])

@@ -7,7 +7,7 @@ strides, so view operators leave no node behind and a write in place is a new va
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -134,7 +134,8 @@ class Graph:
     """Nodes are in a valid order, which for those that draw random numbers is also eager's.
 
     `updates` maps an input to the value that its memory holds after the call. `outputs` are dense views of distinct
-    values that outlive the call.
+    values that outlive the call. Once it is fused, `undo` has a node that reverses each write to an input that comes
+    before the commit point, by the value that the write defines.
     """
 
     tensors: tuple[Value, ...]
@@ -143,6 +144,7 @@ class Graph:
     nodes: tuple[Node, ...]
     updates: Mapping[Value, Value]
     outputs: tuple[View, ...]
+    undo: Mapping[Value, Node] = field(default_factory=dict)
 
     @property
     def escaping(self) -> set[Value]:

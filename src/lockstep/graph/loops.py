@@ -6,7 +6,7 @@ each count, or has no dimensions and gives the same one always. So every address
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -15,7 +15,7 @@ import torch
 
 from lockstep.errors import Location
 from lockstep.graph import layout
-from lockstep.graph.ir import Failure, Live, Value, View
+from lockstep.graph.ir import Failure, Graph, Live, Node, Value, View
 from lockstep.graph.sizes import hint, quotient
 
 if TYPE_CHECKING:
@@ -115,7 +115,8 @@ class ReduceColumns:
 class Scatter:
     """The result is `target`'s value, with the body's first expression written at `target` moved by its second.
 
-    Nothing else reads that value, so it is changed in place. `combine` is None to overwrite.
+    Nothing reads that value afterwards, so it is changed in place. `combine` is None to overwrite. If the body has a
+    third expression, only the elements at which that is true are written.
     """
 
     combine: str | None
@@ -162,6 +163,10 @@ class Loop:
     @property
     def defines(self) -> list[Value]:
         return [] if self.result is None else [self.result]
+
+    @property
+    def takes(self) -> dict[Value, Value]:
+        return {self.defines[0]: self.action.target.value} if isinstance(self.action, Scatter) else {}
 
     def is_shifted(self) -> bool:
         """Whether a scatter computes where it writes."""
@@ -317,6 +322,16 @@ class Partition:
     @property
     def defines(self) -> list[Value]:
         return [self.order, self.rank, self.count]
+
+
+def takes(node: Node) -> Mapping[Value, Value]:
+    """For each result that a node makes by changing an operand in place, that operand."""
+    return getattr(node, "takes", {})
+
+
+def taken_values(graph: Graph) -> set[Value]:
+    """Those that are changed in place. A pass must not move a read of one past the change."""
+    return {value for node in graph.nodes for value in takes(node).values()}
 
 
 def _collect(expr: Expr, loads: list[View], gathers: list[View]) -> None:

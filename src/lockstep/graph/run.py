@@ -71,6 +71,17 @@ def call_into(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> None:
         raise Rerun(f"{node.op} raised at {node.where}: {error}") from error
 
 
+def call_on(node: Op, target: torch.Tensor, tensor_of: Callable[[View], torch.Tensor]) -> None:
+    """Call an operator that writes its first argument in place, with `target` as that argument."""
+
+    def realise(part: Any) -> Any:
+        if type(part) is Scalar:
+            return tensor_of(View(part.value, (), ())).item()
+        return tensor_of(part) if type(part) is View else part
+
+    node.op(target, *mapped(node.args[1:], realise), **{k: mapped(part, realise) for k, part in node.kwargs.items()})
+
+
 def is_foreign(node: Op) -> bool:
     """A custom operator may keep its arguments, or return what it keeps, so it shares no memory with a program."""
     return node.op.namespace != "aten"

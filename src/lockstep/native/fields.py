@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -13,6 +14,7 @@ from lockstep.errors import Unsupported
 
 _UNKNOWN = "this build of PyTorch lays out its tensors in an unknown way"
 FIRST_FIELD = 16  # of a counted C++ object, after its table of methods and its counts
+_MUTEX_BYTES = 40  # at least
 
 
 def _word_in_object(tensor: torch.Tensor, value: int) -> int:
@@ -67,6 +69,40 @@ def autograd() -> int:
 
     with torch.inference_mode(False):
         return _word_in_implementation(is_set_by_autograd)
+
+
+def is_resizable(tensor: torch.Tensor) -> bool:
+    """Asking the storage would make a Python object for it, which then counts among its users for good."""
+    return ctypes.c_bool.from_address(torch_private.storage_id(tensor) + _resizable()).value
+
+
+@cache
+def _resizable() -> int:
+    tensor = torch.empty(1, dtype=torch.float32, device="cpu")
+    before = ctypes.string_at(torch_private.storage_id(tensor), 80)
+    tensor.numpy()
+    after = ctypes.string_at(torch_private.storage_id(tensor), 80)
+    cleared = [place for place in range(FIRST_FIELD, 80) if (before[place], after[place]) == (1, 0)]
+    if len(cleared) != 1:
+        raise Unsupported(_UNKNOWN)
+    return cleared[0]
+
+
+def generator_parts(generator: torch.Generator) -> tuple[int, int]:
+    """The addresses of a CPU generator's mutex and of its Mersenne Twister."""
+    start = torch_private.generator_address(generator)
+    return start + FIRST_FIELD, start + _twister()
+
+
+@cache
+def _twister() -> int:
+    """It starts with the seed, and follows the mutex. The rest is a count, a flag, a position and the seed again."""
+    generator = torch.Generator().manual_seed(seed := 0x1234_5678_9ABC_DEF1)
+    found = ctypes.string_at(torch_private.generator_address(generator), 160)
+    offset = found.find(struct.pack("=qi?", seed, 1, True))
+    if offset < FIRST_FIELD + _MUTEX_BYTES or found[offset + 16 : offset + 24] != struct.pack("=II", 0, seed % 2**32):
+        raise Unsupported(_UNKNOWN)
+    return offset
 
 
 @cache

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,12 @@ from lockstep.native import symbols
 from lockstep.native.ir import Module
 
 _OWN_SOURCE = Path(__file__).read_text(encoding="utf-8")
-_lock = threading.RLock()
 _library_numbers = itertools.count()
+
+lock = threading.RLock()
+"""Held while LLVM is in use. A fork waits for it, since a child would inherit LLVM's state half changed."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,13 @@ class Target:
     cpu: str
     features: str
 
-    @cached_property
+    @property
     def vector_bits(self) -> int:
         """AVX-512, AVX, or the 128 bits of NEON and SSE."""
         return 512 if self.has("avx512f") else 256 if self.has("avx") else 128
 
     def has(self, *features: str) -> bool:
-        return any(f"+{feature}" in self.features.split(",") for feature in features)
+        return any(f"+{feature}," in f"{self.features}," for feature in features)
 
     @property
     def vector_registers(self) -> int:
@@ -80,7 +85,7 @@ def _optimised(module: Module, target: Target) -> Any:
 
 
 def assembly(module: Module, target: Target) -> str:
-    with _lock:
+    with lock:
         return str(_machine(target).emit_assembly(_optimised(module, target)))
 
 
@@ -107,7 +112,7 @@ class Library:
                 builder.import_symbol(name, found)
         for name in module.functions:
             builder.export_symbol(name)
-        with _lock:
+        with lock:
             builder.add_object_img(_object_code(module))
             self._loaded = builder.link(_engine(), f"lockstep{next(_library_numbers)}")
 

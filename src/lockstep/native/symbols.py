@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 _TORCH_LIBRARIES = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
+_defined: dict[str, ctypes.c_uint64] = {}
 
 
 @cache
@@ -18,9 +19,16 @@ def _libraries() -> list[ctypes.CDLL]:
     return [*map(ctypes.CDLL, paths), ctypes.pythonapi]
 
 
+def define(name: str, data: ctypes.c_uint64) -> None:
+    """Let generated code refer to `data` by name. Only the first definition counts."""
+    _defined.setdefault(name, data)
+
+
 @cache
 def address(name: str) -> int | None:
     """None if this build doesn't export `name`."""
+    if name in _defined:
+        return ctypes.addressof(_defined[name])
     for library in _libraries():
         if hasattr(library, name):
             return ctypes.cast(getattr(library, name), ctypes.c_void_p).value

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from lockstep.graph import layout
 from lockstep.graph.ir import Graph, Node, Value, View
-from lockstep.graph.loops import STORE, Apply, Expr, Loop, Matmul
+from lockstep.graph.loops import STORE, Apply, Expr, Loop, Matmul, taken_values
 
 
 def accumulate_products(graph: Graph) -> Graph:
     readers = Counter(value for node in graph.nodes for value in node.reads)
-    escaping, products = graph.escaping, dict[Value, Matmul]()
+    escaping, taken, products = graph.escaping, taken_values(graph), dict[Value, Matmul]()
 
     def only_use(expr: Expr) -> Matmul | None:
         alone = type(expr) is View and expr.value not in escaping and readers[expr.value] == 1
@@ -23,7 +23,7 @@ def accumulate_products(graph: Graph) -> Graph:
         body = node.body[0] if isinstance(node, Loop) and node.action is STORE and node.live is None else None
         if type(body) is Apply and body.op == "add":
             total, added = map(only_use, body.args)
-            if total and added and added.onto is None:
+            if total and added and added.onto is None and taken.isdisjoint(added.reads):
                 node = replace(added, out=added.out._replace(value=node.defines[0]), onto=total.out.value)
         if isinstance(node, Matmul) and (node.live is None or node.live.summed) and layout.covers(node.out):
             products[node.out.value] = node

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema
 from lockstep.graph.ir import Graph, Live, Node, Op, Require, Scalar, Value, View
-from lockstep.graph.loops import POSITION, Attention, Check, Loop, Matmul, with_views
-from lockstep.graph.sizes import Undecided
+from lockstep.graph.loops import POSITION, STORE, Apply, Attention, Check, Loop, Matmul, with_views
+from lockstep.graph.sizes import Undecided, hint
+from lockstep.graph.writes import Write, partial_writes
 from lockstep.passes.emitter import BASIC, Abilities, Emitter
 from lockstep.passes.rules import rule_for
+from lockstep.passes.rules.registry import Rule
 from lockstep.passes.terms import Decline, Term
 from lockstep.torch_private import schema_of
 
@@ -28,9 +30,11 @@ def decompose(graph: Graph, keep: Collection[str] = (), abilities: Abilities = B
         if not isinstance(node, Op):
             state.nodes.append(with_views(node, state.rename) if isinstance(node, Attention) else node)
             continue
-        if not state.same.keys().isdisjoint(node.reads):
-            kwargs = {name: state.rename(part) for name, part in node.kwargs.items()}
-            node = replace(node, args=state.rename(node.args), kwargs=kwargs)
+        if write := state.writes.get(node):
+            if node is write.first:
+                state.write(write)
+            continue
+        node = state.renamed(node)
         if schema.name_of(node.op) in keep or not state.expand(node):
             if node.live:
                 raise Unsupported(f"{node.op} would run on rows that were skipped", node.where)
@@ -46,6 +50,51 @@ class _Decomposition:
         self.same: dict[Value, Value] = {}  # a result that would be a plain copy, and what it would be a copy of
         self.escaping = graph.escaping
         self.own_memory = graph.given | self.escaping | {POSITION}
+        chains = partial_writes(graph).values() if abilities.writes_parts else ()
+        writes = [write for chain in chains if self._suits(chain) for write in chain]
+        self.writes: dict[Node, Write] = {node: write for write in writes for node in (write.first, write.last)}
+        self.overwritten = {write.target.value for write in writes}  # nothing is an alias of these
+        self.last_reader = {value: node for node in graph.nodes for value in node.reads} if writes else {}
+
+    def _suits(self, chain: list[Write]) -> bool:
+        """Whether an input's writes can all be scatters into its own memory. Otherwise all of it is written back."""
+        for write in chain:
+            if self._scatters(write, write.first) is None:
+                if hint(write.result.nbytes) > self.abilities.largest_rewrite:
+                    reason = f"{write.first.op} would have to copy all of a large tensor to write a part of it"
+                    raise Unsupported(reason, write.first.where)
+                return False
+        return True
+
+    def _scatters(self, write: Write, node: Op) -> list[Node] | None:
+        """The loops for a write. The last one defines the input's next value."""
+        rule, out = rule_for(node), Emitter(node, self.abilities, write.target)
+        if rule is None:
+            return None
+        try:
+            if write.source:
+                out.scatter(write.target, Term.of(node.args[1]))
+            elif type(chosen := (term := _apply(rule, out, node)).expr) is Apply:
+                assert chosen.op == "where", "the rule for a mask chooses between a value and the target"
+                mask, value = (Term(expr, term.shape) for expr in chosen.args[:2])
+                out.scatter(write.target, value, mask=mask)
+        except (Decline, Undecided):
+            return None
+        return out.nodes if all(map(self.abilities.accepts, out.nodes)) else None
+
+    def write(self, write: Write) -> None:
+        old = write.target.value
+        nodes = self._scatters(write, self.renamed(write.first))
+        assert nodes is not None
+        if self.last_reader[old] is not write.last:  # an earlier pass has delayed a reader
+            self.same[old] = copy = Value(old.dtype, old.size)
+            self.nodes.append(Loop(STORE, old.size, (layout.walk(old.flat()),), copy, write.first.where))
+        self.nodes += [*nodes[:-1], replace(cast(Loop, nodes[-1]), result=write.result)]
+
+    def renamed(self, node: Op) -> Op:
+        if self.same.keys().isdisjoint(node.reads):
+            return node
+        return replace(node, args=self.rename(node.args), kwargs={k: self.rename(v) for k, v in node.kwargs.items()})
 
     def rename(self, part: Any) -> Any:
         kind = type(part)
@@ -58,9 +107,8 @@ class _Decomposition:
         if rule is None:
             return False
         out = Emitter(node, self.abilities)
-        outs = {argument.name for argument in schema_of(node.op).arguments if argument.is_out} if node.kwargs else ()
         try:
-            terms = rule(out, *_terms(node.args), **{k: _terms(v) for k, v in node.kwargs.items() if k not in outs})
+            terms = _apply(rule, out, node)
         except (Decline, Undecided):
             return False
         if not all(map(self.abilities.accepts, out.nodes)):
@@ -75,9 +123,9 @@ class _Decomposition:
         source = term.expr
         if type(source) is not View or term.shape != view.shape or source.dtype is not view.dtype:
             return False
-        if source.value is POSITION or not layout.is_sequential(
-            layout.walk(term.view, layout.memory_order(view.strides))
-        ):
+        if source.value is POSITION or source.value in self.overwritten:
+            return False
+        if not layout.is_sequential(layout.walk(term.view, layout.memory_order(view.strides))):
             return False
         if view.value in self.escaping:
             if source.value in self.own_memory:
@@ -85,6 +133,11 @@ class _Decomposition:
             self.own_memory.add(source.value)
         self.same[view.value] = source.value
         return True
+
+
+def _apply(rule: Rule, out: Emitter, node: Op) -> Any:
+    outs = {argument.name for argument in schema_of(node.op).arguments if argument.is_out} if node.kwargs else ()
+    return rule(out, *_terms(node.args), **{k: _terms(v) for k, v in node.kwargs.items() if k not in outs})
 
 
 def _limited(node: Node, live: Live) -> Node:

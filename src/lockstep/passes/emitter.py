@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from math import isqrt, prod
+from math import inf, isqrt, prod
 from typing import NamedTuple
 
 import torch
@@ -28,18 +28,25 @@ class Abilities(NamedTuple):
     accepts: Callable[[Node], bool] = lambda node: True  # a rule that gives any other node leaves a library call
     enough_parts: int = 64  # of a reduction, to keep the machine busy
     fewest_band_rows: int = 32
+    writes_parts: bool = False  # of an input, with a scatter into its own memory
+    largest_rewrite: float = inf  # bytes of an input that are copied, and written back, for a library call to change
 
 
 BASIC = Abilities()
 
 
 class Emitter:
-    """Collects the loops for one operator call. `results` are the views that the call must define."""
+    """Collects the loops for one operator call. `results` are the views that the call must define.
 
-    def __init__(self, node: Op, abilities: Abilities) -> None:
+    If `target` is set, the call works in place on that part of an input, and its scatters go straight there.
+    """
+
+    def __init__(self, node: Op, abilities: Abilities, target: View | None = None) -> None:
+        self.target = target
         self.abilities = abilities
         self.where = node.where
         self.results = [*node.results, *node.updates] if any(node.results) else list(node.updates)
+        self.results = [target] if target else self.results
         self.nodes: list[Node] = []
 
     @property
@@ -80,13 +87,21 @@ class Emitter:
         return view if term is None else self.store(term, view)
 
     def scatter(
-        self, target: View, source: Term, shift: Term | None = None, combine: str | None = None, regroups: bool = False
+        self,
+        target: View,
+        source: Term,
+        shift: Term | None = None,
+        combine: str | None = None,
+        regroups: bool = False,
+        mask: Term | None = None,
     ) -> Value:
         """Write into `target`, whose value must come from `fresh` or an earlier scatter, and return the new value."""
         order = layout.memory_order(target.strides) if shift is None else range(len(target.shape))
-        if combine is not None and target.dtype in (torch.float16, torch.bfloat16):
+        if combine is not None and target.dtype in (torch.float16, torch.bfloat16) and not self.target:
             raise Decline
-        terms = (source.to(target.dtype), shift or constant(0, torch.int64))
+        terms = [source.to(target.dtype), shift or constant(0, torch.int64), *([mask] if mask else [])]
+        if self.target:
+            terms = [Term.of(self.store(term)) if _reads(term, target.value) else term for term in terms]
         body = tuple(term.expand(target.shape).walk(order) for term in terms)
         result = Value(target.dtype, target.value.size)
         action = Scatter(combine, loops.uniform_or(layout.walk(target, order)), regroups)
@@ -147,6 +162,10 @@ class Emitter:
         result = Value(body.dtype, outer * parts * width)
         self.nodes.append(Loop(action, outer * count * width, (body,), result, self.where))
         return result if parts == 1 else self._reduce_run(combine, result.flat(), outer, [parts], width)
+
+
+def _reads(term: Term, value: Value) -> bool:
+    return any(type(part) is View and part.value is value for part in loops.subexpressions(term.expr))
 
 
 def _part_of_row(sizes: Sequence[int]) -> int:

@@ -5,7 +5,7 @@ This is how copies, casts and broadcasts disappear, and how backward recomputes 
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from lockstep.graph import layout, loops
@@ -50,8 +50,14 @@ def inline(graph: Graph, free_per_row: bool = False) -> Graph:
     cheap: dict[Value, Expr] = {}
     nearby: dict[Value, Expr] = {}  # read once: worth inlining unless that holds its operands across a library call
     copies: dict[Value, Value] = {}
+    taken = loops.taken_values(graph)
+    depending: dict[Value, list[Value]] = defaultdict(list)  # on a value that will be changed in place
     nodes: list[Node] = []
     for node in graph.nodes:
+        for changed in loops.takes(node).values():
+            for value in depending.pop(changed, ()):
+                for definitions in (cheap, nearby, copies):
+                    definitions.pop(value, None)
         if isinstance(node, Matmul | Attention) and not copies.keys().isdisjoint(node.reads):
             node = loops.with_views(node, lambda view: view._replace(value=copies.get(view.value, view.value)))
         if isinstance(node, Loop):
@@ -59,6 +65,8 @@ def inline(graph: Graph, free_per_row: bool = False) -> Graph:
             if original := _copied(node):
                 copies[node.defines[0]] = copies.get(original, original)
             if node.action is STORE and node.result is not None:
+                for value in taken.intersection(node.reads):
+                    depending[value].append(node.result)
                 if original or not node.reads or (node.result not in stored and _is_cheap(node, free_per_row)):
                     cheap[node.result] = node.body[0]
                 elif node.result not in stored and readers[node.result] <= 1:

@@ -23,7 +23,7 @@ def recompute_operands(graph: Graph) -> Graph:
     for place, node in enumerate(graph.nodes):
         for value in (*node.reads, *node.defines):
             uses[value].append(place)
-    lasting = graph.given | graph.escaping
+    lasting, taken = graph.given | graph.escaping, loops.taken_values(graph)
     peak = _fullest(len(graph.nodes), {value: places for value, places in uses.items() if value not in lasting})
     kept = lasting | {value for value, places in uses.items() if places[-1] > peak}
 
@@ -36,6 +36,8 @@ def recompute_operands(graph: Graph) -> Graph:
         if size < _FEWEST_BYTES or not _feeds_a_product([graph.nodes[n] for n in later]) or uses[value][1] > peak:
             continue
         if node.gathers or any(each not in kept and hint(each.nbytes) * _NEGLIGIBLE > size for each in node.reads):
+            continue
+        if not taken.isdisjoint(node.reads):
             continue
         kept.remove(value)
         again = Value(value.dtype, value.size)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from lockstep.graph import layout
 from lockstep.graph.ir import Graph, Node, Value, View
-from lockstep.graph.loops import POSITION, STORE, Apply, Const, Expr, Loop, Scatter
+from lockstep.graph.loops import POSITION, STORE, Apply, Const, Expr, Loop, Scatter, taken_values
 
 
 def scatter_in_place(graph: Graph) -> Graph:
@@ -18,7 +18,7 @@ def scatter_in_place(graph: Graph) -> Graph:
     """
     readers = Counter(value for node in graph.nodes for value in set(node.reads))
     shared = graph.given | graph.escaping | {POSITION}
-    producers: dict[Value, Loop] = {}
+    taken, producers = taken_values(graph), dict[Value, Loop]()
 
     def only_use(expr: Expr) -> Value | None:
         if type(expr) is View and expr.value not in shared and readers[expr.value] == 1 and layout.is_sequential(expr):
@@ -33,9 +33,11 @@ def scatter_in_place(graph: Graph) -> Graph:
         action = replace(scatter.action, target=scatter.action.target._replace(value=base))
         return Loop(action, scatter.size, scatter.body, result, scatter.where)
 
-    def adds_to_zeros(value: Value | None) -> bool:
+    def adds_to_zeros(value: Value) -> bool:
         action = producers[value].action if value in producers else None
         if not isinstance(action, Scatter) or not action.regroups:
+            return False
+        if not taken.isdisjoint(view.value for view in producers[value].loads):
             return False
         return stored(action.target.value) == Const.of(0, action.target.dtype)
 

@@ -35,6 +35,7 @@ class Plan:
     arena_bytes: int
     constant_bytes: int
     last_uses: list[int]  # for each returned tensor, the position of the last node that needs it
+    freed: dict[int, list[Value]]  # by a node's position, the values whose blocks in the arena are free after it
 
 
 def plan_memory(graph: Graph, told_where: Container[Node] = (), deferred: DeferredAllocator | None = None) -> Plan:
@@ -55,7 +56,9 @@ def plan_memory(graph: Graph, told_where: Container[Node] = (), deferred: Deferr
             places |= {base: places[result] for result, base in node.takes.items() if result in places}
 
     last_use = {value: n for n, node in enumerate(graph.nodes) for value in (*node.reads, *node.defines)}
+    last_use |= {value: len(graph.nodes) for node in graph.undo.values() for value in node.reads}
     fixed, arena, last_uses = set(places), deferred or Allocator(), list[int]()
+    freed: dict[int, list[Value]] = {}
     for position, node in enumerate(graph.nodes):
         used = [value for value in dict.fromkeys((*node.reads, *node.defines)) if value not in fixed]
         dying = {value: None for value in used if last_use[value] == position}
@@ -80,6 +83,7 @@ def plan_memory(graph: Graph, told_where: Container[Node] = (), deferred: Deferr
             region, index = places[value]
             if region is Region.ARENA:
                 arena.give_back(index, value.nbytes)
+                freed.setdefault(position, []).append(value)
             else:
                 last_uses[index] = position
-    return Plan(places, len(numbers), arena.size, constant_bytes, last_uses)
+    return Plan(places, len(numbers), arena.size, constant_bytes, last_uses, freed)

@@ -11,8 +11,10 @@ from lockstep.errors import Rerun
 from lockstep.graph import randomness, run, schema
 from lockstep.graph.ir import Op, Require, Value, View
 from lockstep.graph.text import graph_text
+from lockstep.graph.writes import partial_writes
 from lockstep.lower.lowering import Lowered
 from lockstep.native.tensors import OVERLAP, Binder
+from lockstep.program.memory import rerun_if_out_of_memory
 from lockstep.trace.ir import Number
 
 
@@ -27,8 +29,10 @@ class AtenProgram:
         self._binder = Binder([value.nbytes for value in graph.tensors], [v in graph.updates for v in graph.tensors])
         self._draws = any(isinstance(node, Op) and schema.draws_random_numbers(node.op) for node in graph.nodes)
         last_use = {value: node for node in graph.nodes for value in (*node.defines, *node.reads)}
+        self.writes = partial_writes(graph)
+        self.operands = {v: None for writes in self.writes.values() for write in writes for v in write.operands}
         self._dying: dict[object, list[Value]] = {}
-        for value in last_use.keys() - graph.escaping:
+        for value in last_use.keys() - graph.escaping - self.operands.keys():
             self._dying.setdefault(last_use[value], []).append(value)
 
     def describe(self) -> str:
@@ -43,15 +47,28 @@ class AtenProgram:
             try:
                 for _ in self.steps(tensors, numbers, memory):
                     pass
-            except BaseException:
+                # What a write reads of an input must outlast the writes to that input.
+                memory |= {value: memory[value].clone() for value in self.operands if value in self.graph.updates}
+            except BaseException as error:
                 randomness.restore(state)
+                rerun_if_out_of_memory(error)
                 raise
             with torch.inference_mode():  # in which an input may have been made
-                for value, tensor in zip(self.graph.tensors, tensors, strict=True):
-                    if value in self.graph.updates:
-                        run.flat(tensor, value).copy_(memory[self.graph.updates[value]])
+                self._commit(tensors, memory)
             outputs = [_view(memory[view.value], view) for view in self.graph.outputs]
         return self.interface.finish([*tensors, *outputs])
+
+    def _commit(self, tensors: Sequence[torch.Tensor], memory: dict[Value, torch.Tensor]) -> None:
+        """A write to part of an input has succeeded on a copy, and is now repeated on the input itself."""
+        for value, tensor in zip(self.graph.tensors, tensors, strict=True):
+            if value in self.graph.updates and value not in self.writes:
+                run.flat(tensor, value).copy_(memory[self.graph.updates[value]])
+            for write in self.writes.get(value, ()):
+                target = _view(run.flat(tensor, value), write.target)
+                if write.source:
+                    target.copy_(_view(memory[write.source.value], write.source))
+                else:
+                    run.call_on(write.first, target, lambda view: _view(memory[view.value], view))
 
     def load(
         self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number], memory: dict[Value, torch.Tensor]

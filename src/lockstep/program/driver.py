@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from lockstep.native import jit
 from lockstep.native.ir import I32, I64, PTR, VOID, Module, Variable
 
-ZERO, ONE, THREADS, FRAME, STATUS, ARENA, CONSTANTS, RANDOM_STATE, NAMED_WORDS = range(9)
+ZERO, ONE, THREADS, FRAME, STATUS, ARENA, CONSTANTS, NAMED_WORDS = range(8)
 """`FRAME` holds the frame's own address. A kernel whose check fails writes a nonzero `STATUS`, which ends the walk."""
 
 Argument = tuple[int, int]

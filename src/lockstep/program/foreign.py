@@ -43,7 +43,9 @@ class ForeignProgram(AtenProgram):
         graph, self._name = self.graph, backend.name
         self._inputs = fx.input_shapes(graph, shapes)
         self._returned = {view.value: None for view in graph.outputs}
-        self._outputs = list(self._returned | dict.fromkeys(graph.updates.values()))
+        whole = [final for target, final in graph.updates.items() if target not in self.writes]
+        operands = [value for value in self.operands if value not in self._inputs]
+        self._outputs = list(self._returned | dict.fromkeys([*whole, *operands]))
         self._checks = [node.failure for node in graph.nodes if isinstance(node, Require)]
         module = fx.to_fx(graph, self._inputs, self._outputs)
         self._text = module.code.strip()  # a backend may rewrite the module

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from lockstep.fuse.ir import Launch
@@ -9,6 +11,8 @@ from lockstep.graph.ir import Failure, Graph, Node, Value
 from lockstep.graph.loops import Attention, Bernoulli, Matmul, Partition
 from lockstep.kernels.cpu import attention, blas, products, routines, twister
 from lockstep.kernels.cpu.schedule import Schedule
+from lockstep.native import fields
+from lockstep.plan.check import Poison
 from lockstep.plan.memory import Plan, Region
 from lockstep.program import driver
 from lockstep.program.driver import Argument, Entry
@@ -21,16 +25,16 @@ _FEW_THREADS = 3
 class Linked:
     """An entry for each node but the library calls. The frame has the numbers, the tensors, then what calls return."""
 
-    def __init__(self, graph: Graph, plan: Plan) -> None:
+    def __init__(self, graph: Graph, plan: Plan, nodes: Sequence[Node]) -> None:
         self.places = plan.places
         self.first_tensor = driver.NAMED_WORDS + plan.numbers
         self.first_returned = self.first_tensor + len(graph.tensors) + len(graph.outputs)
         self.frame_words = self.first_returned + len(plan.last_uses)
         self.failures: list[Failure] = []  # the status is a position in this list, plus one
-        self.kernels = routines.compile_kernels(node.kernel for node in graph.nodes if isinstance(node, Launch))
+        self.kernels = routines.compile_kernels(node.kernel for node in nodes if isinstance(node, Launch))
         self.formulas = Formulas()
         self.entries: dict[Node, Entry] = {}
-        for node in graph.nodes:
+        for node in nodes:
             match node:
                 case Launch():
                     self.entries[node] = self._launch(node)
@@ -40,6 +44,8 @@ class Linked:
                     self.entries[node] = self._attention(node)
                 case Bernoulli():
                     self.entries[node] = self._bernoulli(node)
+                case Poison(offset, size):
+                    self.entries[node] = Entry(routines.poison().address, 1, 1, [(driver.ARENA, offset), *_plain(size)])
                 case Partition():
                     addresses = map(self.address, (*node.reads, *node.defines))
                     self.entries[node] = Entry(
@@ -105,8 +111,9 @@ class Linked:
     def _bernoulli(self, node: Bernoulli) -> Entry:
         routine = routines.packed_bernoulli() if node.bits else routines.bernoulli()
         assert routine is not None
+        generator = _plain(*fields.generator_parts(torch.default_generator))
         numbers = _plain(node.bits or node.result.size, twister.threshold(node.probability))
-        return Entry(routine.address, 1, 1, [(driver.RANDOM_STATE, 0), self.address(node.result), *numbers])
+        return Entry(routine.address, 1, 1, [*generator, self.address(node.result), *numbers])
 
 
 def _split(schedule: Schedule, by_row: bool, length: int, *rest: int) -> tuple[int, int]:

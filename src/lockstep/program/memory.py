@@ -5,14 +5,16 @@ from __future__ import annotations
 import ctypes
 import gc
 import mmap
-import threading
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
 import torch
 
 from lockstep import torch_private
+from lockstep.errors import Rerun
 from lockstep.graph.ir import View
+from lockstep.native import fields
 
 _HUGE_PAGE = 1 << 21
 _WORTH_POOLING = 1 << 16
@@ -26,10 +28,13 @@ class Arena:
 
     def __init__(self, size: int) -> None:
         self.size = -(-max(size, 1) // _HUGE_PAGE) * _HUGE_PAGE
-        if hasattr(mmap, "MAP_PRIVATE"):  # a shared mapping would also be shared with forked children
-            pages = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE)
-        else:
-            pages = mmap.mmap(-1, self.size)
+        try:
+            if hasattr(mmap, "MAP_PRIVATE"):  # a shared mapping would also be shared with forked children
+                pages = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE)
+            else:
+                pages = mmap.mmap(-1, self.size)
+        except (OSError, OverflowError) as error:
+            raise MemoryError(f"an arena of {self.size} bytes can't be mapped") from error
         with suppress(AttributeError, OSError):  # only Linux has huge pages on request
             pages.madvise(mmap.MADV_HUGEPAGE)
         with torch.inference_mode(False):
@@ -37,7 +42,6 @@ class Arena:
         self.address = self.bytes.data_ptr()
 
 
-_pool_lock = threading.Lock()
 _idle: list[Arena] = []
 
 
@@ -47,7 +51,10 @@ def borrow_arena(size: int) -> Arena:
         arena = _idle.pop()
     except IndexError:
         return Arena(size)
-    return arena if arena.size >= size else Arena(size)
+    if arena.size >= size:
+        return arena
+    del arena  # its pages go before the larger one's are asked for
+    return Arena(size)
 
 
 return_arena = _idle.append
@@ -55,10 +62,13 @@ free_arenas = _idle.clear
 
 
 class ResultPool:
-    """Makes one of a program's outputs, on the memory of an earlier one if nothing refers to that any more."""
+    """Makes one of a program's outputs, on the memory of an earlier one if nothing refers to that any more.
+
+    A thread takes a tensor out of the pool while it looks at it, so there is no lock for a fork to inherit.
+    """
 
     def __init__(self) -> None:
-        self._kept: list[torch.Tensor] = []
+        self._kept: deque[tuple[torch.Tensor, int]] = deque(maxlen=_GENERATIONS)  # each with its address
         self._example: tuple[View | None, Any] = None, None  # for a small result, since `empty_like` is the quickest
 
     def take(self, view: View) -> torch.Tensor:
@@ -71,14 +81,31 @@ class ResultPool:
             if value.nbytes <= _SMALL and (example := torch.empty_like(result)).stride() == view.strides:
                 self._example = view, example
             return result
-        with _pool_lock:
-            free = next((each for each in self._kept if torch_private.storage_users(each) == 1), None)
-            # Where sizes vary, a result may have more memory than it needs, but only so much more.
-            if free is None or not value.size <= len(free) <= _MOST_SLACK * value.size:
-                others = [each for each in self._kept if each is not free]
-                free = torch.empty(value.size, dtype=value.dtype, device=value.device)
-                self._kept = [*others, free][-_GENERATIONS:]
-            return free.as_strided(view.shape, view.strides).data
+        free = self._unused()
+        # Where sizes vary, a result may have more memory than it needs, but only so much more.
+        if free is None or not value.size <= free.numel() <= _MOST_SLACK * value.size:
+            free = torch.empty(value.size, dtype=value.dtype, device=value.device)
+        result = free.as_strided(view.shape, view.strides).data
+        self._kept.append((free, free.data_ptr()))
+        return result
+
+    def _unused(self) -> torch.Tensor | None:
+        """One that the caller has changed is let go: `numpy()` fixes its size, and `share_memory_()` moves it."""
+        for _ in range(len(self._kept)):
+            try:
+                tensor, address = self._kept.popleft()
+            except IndexError:  # another thread took it
+                break
+            if torch_private.storage_users(tensor) == 1:
+                return tensor if tensor.data_ptr() == address and fields.is_resizable(tensor) else None
+            self._kept.append((tensor, address))
+        return None
+
+
+def rerun_if_out_of_memory(error: BaseException) -> None:
+    """Eager may need less memory. If it doesn't, the caller gets eager's own error, from the line that causes it."""
+    if isinstance(error, MemoryError) or (type(error) is RuntimeError and "can't allocate memory" in str(error)):
+        raise Rerun(f"the compiled program ran out of memory: {error}") from error
 
 
 def return_freed_pages() -> None:

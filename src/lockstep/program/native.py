@@ -6,24 +6,28 @@ import ctypes
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from lockstep import torch_private
+from lockstep.capture.segment import is_strict
 from lockstep.errors import Location, Rerun
+from lockstep.fuse.check import verify_launches
 from lockstep.fuse.chunks import chunk_counts, in_chunks
+from lockstep.fuse.commit import can_fail
 from lockstep.fuse.ir import Kernel
 from lockstep.fuse.text import fused_text
-from lockstep.graph import run
+from lockstep.graph import run, schema
 from lockstep.graph.ir import CPU, Graph, Node, Op, Value
-from lockstep.graph.loops import Bernoulli
+from lockstep.graph.loops import Bernoulli, takes
 from lockstep.graph.signature import Binding, Template
 from lockstep.lower.lowering import Lowered
 from lockstep.native.tensors import int64_array, version_bumper
 from lockstep.plan.allocator import DeferredAllocator
+from lockstep.plan.check import verify_plan, with_poison
 from lockstep.plan.memory import plan_memory
 from lockstep.program import costs, driver, memory
 from lockstep.program.formulas import Words
@@ -36,7 +40,7 @@ from lockstep.trace.ir import Number, Timing
 class _Entries(NamedTuple):
     start: int  # a word of the table
     number: int
-    draws: bool
+    undo: int | None  # the word at which the entry starts that reverses the first one's write
 
 
 class _LibraryCalls(NamedTuple):
@@ -69,7 +73,9 @@ class _Code(PlannedGraph):
         self.lowered = lowered
         self._offsets = None if lowered.signature is None else DeferredAllocator()
         super().__init__(graph, plan_memory(graph, deferred=self._offsets))
-        self.linked = Linked(graph, self.plan)
+        self._strict, self._verified = is_strict(), False
+        nodes = with_poison(graph, self.plan) if self._strict else graph.nodes
+        self.linked = Linked(graph, self.plan, (*nodes, *graph.undo.values()))
         self.constants = self.load_constants(CPU)
         words, self._starts = list[int](), dict[Node, int]()
         for node, entry in self.linked.entries.items():
@@ -79,11 +85,11 @@ class _Code(PlannedGraph):
         self.most_arguments = max((len(entry.arguments) for entry in self.linked.entries.values()), default=0)
         self.linked.entries.clear()  # the table has them in a tenth of the memory
         calls = [node for node in graph.nodes if isinstance(node, Op)]
-        self.calls_library = bool(calls)
+        self.may_rewind = any(map(_draws, graph.nodes)) and any(map(can_fail, graph.nodes))
         self.bump = version_bumper(lowered.interface.bumped) if lowered.interface.bumped else None
         interface = replace(lowered.interface, bumped=())
         self.for_python = self.template(
-            calls, self.split(graph.nodes), graph.tensors, graph.outputs, interface, self.plan.arena_bytes
+            calls, self.split(nodes), graph.tensors, graph.outputs, interface, self.plan.arena_bytes
         )
         self.idle: list[_Call] = []
 
@@ -91,11 +97,15 @@ class _Code(PlannedGraph):
         stages: list[_Stage] = []
         for native, stretch in groupby(nodes, lambda node: not isinstance(node, Op)):
             members = list(stretch)
-            if native:
-                draws = any(isinstance(node, Bernoulli) for node in members)
-                stages.append(_Entries(self._starts[members[0]], len(members), draws))
-            else:
+            if not native:
                 stages.append(_LibraryCalls([(op, self.releases.get(op, [])) for op in members if isinstance(op, Op)]))
+                continue
+            undo = {
+                n: self.graph.undo[v] for n, node in enumerate(members) for v in takes(node) if v in self.graph.undo
+            }
+            for first, end in pairwise(sorted({0, *undo, len(members)})):
+                reverse = self._starts[undo[first]] if first in undo else None
+                stages.append(_Entries(self._starts[members[first]], end - first, reverse))
         return stages
 
     def template(self, nodes: Sequence[Node], *parts: Any) -> Template:
@@ -104,9 +114,21 @@ class _Code(PlannedGraph):
         return Template((places, *parts), opaque=(Kernel, Location), varies=self._offsets is not None)
 
     def complete(self, binding: Binding) -> Binding:
-        if self._offsets is None:
-            return binding
-        return binding.with_symbols(self._offsets.offsets(binding.size) | self.linked.formulas.at(binding))
+        """Adds the offsets and shares of work. The plan is verified for the first shape, or if strict for each."""
+        if self._offsets is not None:
+            binding = binding.with_symbols(self._offsets.offsets(binding.size) | self.linked.formulas.at(binding))
+        if self._strict or not self._verified:
+            verify_plan(self.graph, self.plan, binding.size)
+            self._verified = True
+        if self._strict:
+            verify_launches(self.graph, binding.size)
+        return binding
+
+
+def _draws(node: Node) -> bool:
+    if isinstance(node, Op):
+        return schema.draws_random_numbers(node.op) or run.is_foreign(node)
+    return isinstance(node, Bernoulli)
 
 
 class NativeProgram:
@@ -128,17 +150,20 @@ class NativeProgram:
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
         call = self._begin(tensors, numbers)
-        bases, profiled = call.bases, torch_private.profiler_enabled()
-        random_state = torch.get_rng_state() if self._code.calls_library or profiled else None
+        bases = call.bases
+        random_state = torch.get_rng_state() if self._code.may_rewind else None
         try:
-            if profiled:
+            if torch_private.profiler_enabled():
                 self._profile(call)
             else:
                 for stage in self._stages:
                     call.run(stage)
-        except Rerun:
-            if random_state is not None:
-                torch.set_rng_state(random_state)
+        except Exception as error:
+            if call.uncommitted:
+                call.undo_writes()
+                if random_state is not None:
+                    torch.set_rng_state(random_state)
+                memory.rerun_if_out_of_memory(error)
             raise
         finally:
             self._end(call)
@@ -193,16 +218,21 @@ class NativeProgram:
         if numbers:
             code.pack(numbers, call.frame, 8 * driver.NAMED_WORDS)
         call.frame[driver.THREADS] = torch.get_num_threads()
-        call.places, call.bases = self._places, self._bases.bind(tensors, call.tensor_words)
-        if self._arena_bytes:
-            call.borrowed = memory.borrow_arena(self._arena_bytes)
-            call.arena, call.frame[driver.ARENA] = call.borrowed.bytes, call.borrowed.address
+        try:
+            call.places, call.bases = self._places, self._bases.bind(tensors, call.tensor_words)
+            if self._arena_bytes:
+                call.borrowed = memory.borrow_arena(self._arena_bytes)
+                call.arena, call.frame[driver.ARENA] = call.borrowed.bytes, call.borrowed.address
+        except Exception as error:
+            self._end(call)
+            memory.rerun_if_out_of_memory(error)
+            raise
         return call
 
     def _end(self, call: _Call) -> None:
         if call.borrowed is not None:
             memory.return_arena(call.borrowed)
-        call.borrowed = None
+        call.borrowed, call.undo, call.uncommitted = None, (), False
         call.clear()
         self._code.idle.append(call)
 
@@ -226,20 +256,25 @@ class _Call(CallMemory):
         self.arguments = int64_array([0] * code.most_arguments)
         self.walk = driver.walker()
         self.borrowed: memory.Arena | None = None
+        self.undo: tuple[int, ...] = ()  # where the entries start that reverse the writes so far, latest first
+        self.uncommitted = False  # whether an exception now would come before the commit point
 
     def run(self, stage: _Stage) -> None:
         if isinstance(stage, _LibraryCalls):
+            self.uncommitted = True
             with run.below_autograd():
                 for node, released in stage.calls:
                     for index, address in self.call_library(node, released):
                         self.frame[self.linked.first_returned + index] = address
+            self.uncommitted = False
             return
-        start, number, draws = stage
-        if draws:
-            state = torch.get_rng_state()
-            self.frame[driver.RANDOM_STATE] = state.data_ptr()
+        start, number, undo = stage
+        if undo is not None:
+            self.undo = (undo, *self.undo)
         if status := self.walk(self.table, start, number, self.frame, self.arguments):
-            self.frame[driver.STATUS] = 0
+            self.frame[driver.STATUS], self.uncommitted = 0, True
             raise Rerun(*self.linked.failures[status - 1])
-        if draws:
-            torch.set_rng_state(state)
+
+    def undo_writes(self) -> None:
+        for start in self.undo:
+            self.walk(self.table, start, 1, self.frame, self.arguments)

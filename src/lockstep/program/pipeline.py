@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from lockstep.cache.programs import Slot
+from lockstep.capture.segment import is_strict
 from lockstep.errors import Unsupported
 from lockstep.fuse.fusion import fuse
 from lockstep.fuse.masks import pack_masks
-from lockstep.graph.check import checked
+from lockstep.graph.check import Malformed, verify_graph, verify_views
 from lockstep.graph.ir import CPU, Graph
 from lockstep.graph.signature import Binding
 from lockstep.graph.sizes import Undecided
@@ -108,19 +109,31 @@ def compile_for_cpu(lowered: Lowered) -> Program:
 
 
 def _laid_out(lowered: Lowered) -> Lowered:
-    return replace(lowered, graph=ChannelsLast()(lowered.graph))
+    return replace(lowered, graph=run_pass(ChannelsLast(), lowered.graph))
 
 
 def _optimise(lowered: Lowered) -> Graph:
     draws_masks = routines.bernoulli() is not None
-    graph = drop_templates(lowered.graph)
-    graph = checked(graph, _timed(find_attention, graph, draws_masks))
+    graph = run_pass(find_attention, run_pass(drop_templates, lowered.graph), draws_masks)
     for each in OPERATOR_PASSES:
-        graph = checked(graph, _timed(each, graph))
-    graph = _timed(decompose, graph, () if draws_masks else ("bernoulli_", "bernoulli"), routines.abilities())
+        graph = run_pass(each, graph)
+    graph = run_pass(decompose, graph, () if draws_masks else ("bernoulli_", "bernoulli"), routines.abilities())
     for each in PASSES:
-        graph = _timed(each, graph)
+        graph = run_pass(each, graph)
     return graph
+
+
+def run_pass(change: Callable[..., Graph], graph: Graph, *args: Any) -> Graph:
+    """Verifies what the pass returns, if it has changed anything."""
+    result = _timed(change, graph, *args)
+    if result.nodes != graph.nodes:
+        try:
+            verify_graph(graph, result)
+            if is_strict():
+                verify_views(result)
+        except Malformed as error:
+            raise Malformed(f"after {_name(change)}, {error}") from None
+    return result
 
 
 def _assemble(lowered: Lowered, graph: Graph) -> Program:
@@ -133,5 +146,9 @@ def _assemble(lowered: Lowered, graph: Graph) -> Program:
 def _timed(stage: Callable[..., T], *args: Any) -> T:
     start = time.perf_counter()
     result = stage(*args)
-    _log.debug("%s took %.3f s", stage.__name__, time.perf_counter() - start)
+    _log.debug("%s took %.3f s", _name(stage), time.perf_counter() - start)
     return result
+
+
+def _name(stage: Callable[..., Any]) -> str:
+    return getattr(stage, "__name__", type(stage).__name__)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
@@ -23,25 +22,27 @@ MOST_SHAPES = 256
 
 
 class Recent(Generic[T]):
-    """Keeps what was made for the shapes that were used last."""
+    """Keeps what was made for the shapes that were used last.
+
+    It has no lock for a fork to inherit. Each step is atomic, and two threads at worst both make the same thing.
+    """
 
     def __init__(self) -> None:
         self._kept: OrderedDict[Hashable, T] = OrderedDict()
-        self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[Any], T], argument: Any) -> T:
-        with self._lock:
-            if key in self._kept:
-                self._kept.move_to_end(key)
-            else:
-                self._kept[key] = make(argument)
-                if len(self._kept) > MOST_SHAPES:
-                    self._kept.popitem(last=False)
+        try:
+            self._kept.move_to_end(key)
             return self._kept[key]
+        except KeyError:
+            pass
+        made = self._kept.setdefault(key, make(argument))
+        if len(self._kept) > MOST_SHAPES:
+            self._kept.popitem(last=False)
+        return made
 
     def latest(self) -> T:
-        with self._lock:
-            return next(reversed(self._kept.values()))
+        return list(self._kept.values())[-1]
 
 
 class Bindings:

@@ -18,6 +18,7 @@ from lockstep.graph.loops import Attention
 from lockstep.kernels.cpu import elements, maths, products
 from lockstep.kernels.cpu.elements import IN_MEMORY
 from lockstep.native.ir import F64, I8, I64, PTR, VOID, Module, Reg, Type, Variable
+from lockstep.native.scratch import Scratch
 
 FORWARD, BACKWARD = "attention", "attention_backward"
 
@@ -88,6 +89,7 @@ class _Writer:
         )
         self.tiles = (self.queries + (_TILE_ROWS - 1)) / _TILE_ROWS
         self.zero = f.constant(0)
+        self._scratch = Scratch(f)
         self.product_words = f.stack(I64, products.PLAIN_WORDS)
 
     def _first_word(self, name: str) -> int:
@@ -104,7 +106,7 @@ class _Writer:
         return _Matrix(start, pitch, step, element)
 
     def scratch(self) -> _Matrix:
-        start = self.f.stack(self.element, _TILE_ROWS * _PITCH)
+        start = self._scratch.take(self.element, _TILE_ROWS * _PITCH)
         return _Matrix(start, self.f.constant(_PITCH), self.f.constant(1), self.element)
 
     def multiply(self, left: _Matrix, right: _Matrix, out: _Matrix, sizes: tuple[Reg, Reg, Reg], adds: Reg) -> None:

@@ -20,9 +20,11 @@ from lockstep.graph.sizes import Size
 from lockstep.kernels.cpu import elements
 from lockstep.kernels.cpu.elements import IN_MEMORY, IN_REGISTERS
 from lockstep.kernels.cpu.schedule import BLOCK, Schedule, Varies
-from lockstep.native.ir import I64, PTR, VOID, Module, Reg, Type, Variable
+from lockstep.native.ir import I32, I64, PTR, VOID, Module, Reg, Type, Variable
+from lockstep.native.scratch import Scratch
 
 _LONGEST_FLOAT32_SUM = 1 << 16  # longer rows, and those whose length varies, are summed in float64
+_MOST_ON_STACK = 1 << 11  # elements of scratch rows
 
 
 def generate(module: Module, name: str, schedule: Schedule, vector_bits: int) -> None:
@@ -42,9 +44,9 @@ class _Writer:
         self.arguments = self.f.parameters[2]
         self.buffers = [self.arguments.load(PTR, 4 + number) for number in range(self.kernel.buffers)]
         self.sizes = [self.arguments.load(I64, 4 + self.kernel.buffers + number) for number in range(self.kernel.sizes)]
-        self.scratch = {
-            number: self.f.stack(IN_MEMORY[self._scratch_dtype(number)], self.kernel.width) for number in schedule.kept
-        }
+        large = schedule.kept and len(schedule.kept) * self.kernel.width > _MOST_ON_STACK
+        take = Scratch(self.f).take if large else self.f.stack
+        self.scratch = {n: take(IN_MEMORY[self._scratch_dtype(n)], self.kernel.width) for n in schedule.kept}
         self.values: dict[int, Reg] = {}
         self.row_indices: list[Reg] = []
         self.row_starts: dict[tuple[int, ...], Reg] = {}
@@ -215,6 +217,8 @@ class _Writer:
                 return elements.cast(args[0], self.body[operands[0]].dtype, dtype)
             case "store" | "store_row":
                 self.buffers[buffer].store(self._stored(operands[0], dtype), self._offset(strides))
+            case "store_if":
+                self._store_if(instruction, self._stored(operands[0], dtype), args[1].splat(self.lanes))
             case "accumulate":
                 self._update(instruction, args[0].splat(self.lanes), self.band_start + self._column())
             case "scatter":
@@ -244,11 +248,21 @@ class _Writer:
         for lane in range(self.lanes):
             self._update(scatter, value.lane(lane), offset.lane(lane) + self._size(lane * stride))
 
+    def _store_if(self, store: Instruction, value: Reg, mask: Reg) -> None:
+        start, stride = self.buffers[store.buffer].at(value.type, self._offset(store.strides)), store.strides[-1]
+        if stride == 1 and self.lanes > 1:
+            self.f.call(f"llvm.masked.store.{value.type.mangled}.p0", VOID, value, start, self.f.constant(1, I32), mask)
+            return
+        for lane in range(self.lanes):
+            with self.f.when(mask.lane(lane)):
+                start.store(value.lane(lane), self._size(lane * stride))
+
     def _update(self, write: Instruction, value: Reg, offset: Reg) -> None:
         buffer, dtype = self.buffers[write.buffer], write.dtype
         if write.detail:
             present = elements.from_memory(buffer.load(IN_MEMORY[dtype].times(value.type.lanes), offset), dtype)
             value = elements.operate(write.detail, (present, value), dtype)
+            value = elements.cast(value, torch.float32, dtype) if dtype is torch.bfloat16 else value
         buffer.store(elements.to_memory(value, dtype), offset)
 
 

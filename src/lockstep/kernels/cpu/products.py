@@ -14,6 +14,7 @@ from lockstep.graph.loops import Matmul
 from lockstep.kernels.cpu import panels
 from lockstep.kernels.cpu.panels import LEFT, OUT, RIGHT, TABLE_SLACK, Tiling
 from lockstep.native.ir import I8, I64, PTR, VOID, Module, Reg, Variable
+from lockstep.native.scratch import Scratch
 
 NAME = "product"
 
@@ -149,8 +150,9 @@ class _Block:
         self.arguments, self.matrices = f.parameters[0], f.parameters[1:4]
         itemsize = tiling.element.bits // 8
         self.most_depth, self.room = _DEPTH_BYTES // itemsize, _BLOCK_BYTES // itemsize
-        self.left_panels = f.stack(tiling.element, _STRIP // tiling.rows * tiling.row_pitch * self.most_depth)
-        self.right_panels = f.stack(tiling.element, self.room)
+        scratch = Scratch(f, inner=True)
+        self.left_panels = scratch.take(tiling.element, _STRIP // tiling.rows * tiling.row_pitch * self.most_depth)
+        self.right_panels = scratch.take(tiling.element, self.room)
         self.spare = f.stack(tiling.element, tiling.rows * tiling.columns)
         self.spare_rows = f.stack(I64, tiling.rows)
         self.unbroken = f.stack(I8, _MOST_COLUMNS)  # at each tile's first column: whether its rows are contiguous

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +10,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from lockstep.errors import Unsupported
 from lockstep.fuse.ir import Kernel
 from lockstep.fuse.text import kernel_name
 from lockstep.kernels.cpu import attention as attention_routines
@@ -20,8 +20,8 @@ from lockstep.kernels.cpu.elements import IN_MEMORY
 from lockstep.kernels.cpu.generate import generate
 from lockstep.kernels.cpu.panels import Tiling
 from lockstep.kernels.cpu.schedule import Schedule
-from lockstep.native import jit
-from lockstep.native.ir import Module
+from lockstep.native import fields, jit
+from lockstep.native.ir import I32, I64, PTR, VOID, Module
 from lockstep.native.tensors import int64_array
 from lockstep.passes.emitter import Abilities
 
@@ -39,7 +39,8 @@ class CompiledKernel(Routine):
     schedule: Schedule
 
 
-_lock = threading.Lock()
+_LARGEST_REWRITE = 1 << 16  # bytes
+
 _kernels: WeakValueDictionary[tuple[Kernel, int], CompiledKernel] = WeakValueDictionary()
 
 
@@ -50,12 +51,13 @@ def vector_bits() -> int:
 def abilities() -> Abilities:
     """A 16-bit product stays a library call only where the CPU has instructions for it."""
     instructions = {torch.bfloat16: ("avx512bf16", "bf16"), torch.float16: ("avx512fp16", "fullfp16")}
-    return Abilities(True, tuple(dtype for dtype, features in instructions.items() if not jit.host().has(*features)))
+    widened = tuple(dtype for dtype, features in instructions.items() if not jit.host().has(*features))
+    return Abilities(True, widened, writes_parts=True, largest_rewrite=_LARGEST_REWRITE)
 
 
 def compile_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, CompiledKernel]:
     bits = vector_bits()
-    with _lock:
+    with jit.lock:
         found = {kernel: _kernels.get((kernel, bits)) for kernel in dict.fromkeys(kernels)}
         compiled = {kernel: routine for kernel, routine in found.items() if routine is not None}
         missing = [Schedule(kernel) for kernel in found if kernel not in compiled]
@@ -109,6 +111,17 @@ def partition() -> Routine:
 
 
 @cache
+def poison() -> Routine:
+    """Its arguments are an address and a number of bytes. With every bit set, any float is a NaN."""
+
+    def write(module: Module) -> None:
+        f = module.function("poison", VOID, I64, I64, PTR)
+        f.call("memset", PTR, f.parameters[2].load(PTR), f.constant(0xFF, I32), f.parameters[2].load(I64, 1))
+
+    return _fixed("poison", write)
+
+
+@cache
 def packed_bernoulli() -> Routine:
     return _fixed(twister.NAME, lambda module: twister.write(module, vector_bits(), packed=True))
 
@@ -116,11 +129,16 @@ def packed_bernoulli() -> Routine:
 @cache
 def bernoulli() -> Routine | None:
     """None where this build of PyTorch draws its masks another way."""
-    routine = _fixed(twister.NAME, lambda module: twister.write(module, vector_bits()))
     generator = torch.Generator().manual_seed(1)
+    try:
+        parts = fields.generator_parts(generator)
+        routine = _fixed(twister.NAME, lambda module: twister.write(module, vector_bits()))
+    except Unsupported:
+        return None
     torch.empty(3, dtype=torch.float32, device="cpu").uniform_(generator=generator)  # so that pairs straddle blocks
     state, mask = generator.get_state(), torch.empty(1000, dtype=torch.bool, device="cpu")
-    arguments = int64_array([state.data_ptr(), mask.data_ptr(), len(mask), twister.threshold(0.7)])
+    arguments = int64_array([*parts, mask.data_ptr(), len(mask), twister.threshold(0.7)])
     ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(routine.address)(0, 1, arguments)
+    state, generator = generator.get_state(), generator.set_state(state)
     expected = torch.empty(len(mask), dtype=torch.float32, device="cpu").bernoulli_(0.7, generator=generator)
     return routine if torch.equal(mask, expected.bool()) and torch.equal(state, generator.get_state()) else None

@@ -14,12 +14,12 @@ from lockstep.graph.sizes import Size, hint
 BLOCK = 4096
 """Elements of a long row in one unit of work."""
 
-WRITES = ("store", "scatter", "accumulate")
+WRITES = ("store", "store_if", "scatter", "accumulate")
 
 _MATH_COST = 16
 _FILLS_REGISTERS = 64
 _WORTH_KEEPING = 6  # the cost from which a value is kept for a later pass and not computed again
-_SCRATCH_BYTES = 1 << 18  # on a thread's stack
+_SCRATCH_BYTES = 1 << 18
 _WORK_PER_THREAD = 1 << 17  # elements times cost. Less takes about as long as waking a thread.
 
 

@@ -1,7 +1,8 @@
 """Draws dropout masks from PyTorch's CPU generator, a Mersenne Twister, a vector at a time.
 
 Eager makes a 53-bit fraction from each two words of the stream, and keeps the element if that is below the
-probability. This routine works on the bytes of `Generator.get_state()` and leaves them as eager would.
+probability. This routine works on the generator's own state and holds its mutex, as eager does, so threads
+can draw at the same time.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from lockstep.native.ir import I8, I32, I64, PTR, VOID, Function, Module, Reg, T
 NAME = "bernoulli"
 
 _WORDS, _LAG = 624, 397
-_LEFT, _NEXT, _STATE = 8, 16, 24  # byte offsets in the state: words left plus one, next word, and the words as int64
+_LEFT, _NEXT, _STATE = 8, 16, 20  # byte offsets in the state: words left plus one, next word, and the words
 
 
 def threshold(probability: float) -> int:
@@ -21,19 +22,20 @@ def threshold(probability: float) -> int:
 
 
 def write(module: Module, vector_bits: int, packed: bool = False) -> None:
-    """The arguments are the state's address, the mask's address, its length and the threshold.
+    """The arguments are the addresses of the mutex, the state and the mask, the mask's length and the threshold.
 
     The mask has a byte for each element, or if `packed` a bit.
     """
     f = module.function(NAME, VOID, I64, I64, PTR)
     arguments, lanes = f.parameters[2], vector_bits // 32
-    state, mask, count, limit = (arguments.load(kind, n) for n, kind in enumerate((PTR, PTR, I64, I64)))
+    mutex, state, mask, count, limit = (arguments.load(kind, n) for n, kind in enumerate((PTR, PTR, PTR, I64, I64)))
+    f.call("pthread_mutex_lock", I32, mutex)
     saved, left = state.at(I8, _STATE), state.at(I8, _LEFT)
 
     # The current block is followed by the next, so that a pair of words may straddle them.
     words = f.stack(I32, 2 * _WORDS)
-    with f.loop(0, _WORDS) as index:
-        words.store(saved.load(I64, index).cast("trunc", I32), index)
+    with f.loop(0, _WORDS, lanes) as index:
+        words.store(saved.load(I32.times(lanes), index), index)
     used = Variable(f.constant(_WORDS + 1) - left.load(I32).cast("sext", I64))
     done, begun = Variable(f.constant(0)), Variable(f.constant(0))  # the second has the bits of a part-filled byte
 
@@ -61,10 +63,11 @@ def write(module: Module, vector_bits: int, packed: bool = False) -> None:
                 words.store(words.load(I32.times(lanes), index + _WORDS), index)
             used.set(used.get() - _WORDS)
 
-    with f.loop(0, _WORDS) as index:
-        saved.store(words.load(I32, index).cast("zext", I64), index)
+    with f.loop(0, _WORDS, lanes) as index:
+        saved.store(words.load(I32.times(lanes), index), index)
     left.store((f.constant(_WORDS + 1) - used.get()).cast("trunc", I32))
-    state.at(I8, _NEXT).store(used.get())
+    state.at(I8, _NEXT).store(used.get().cast("trunc", I32))
+    f.call("pthread_mutex_unlock", I32, mutex)
 
 
 def _next_block(f: Function, words: Reg, lanes: int) -> None:

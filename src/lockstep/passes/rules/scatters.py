@@ -18,7 +18,7 @@ _COMBINES = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply
 
 
 def _start(out: Emitter, x: Term, combine: str | None) -> View:
-    return out.fresh(x) if combine is None else running_total(out, x)
+    return out.target or (out.fresh(x) if combine is None else running_total(out, x))
 
 
 @rule("embedding_dense_backward")
@@ -48,20 +48,20 @@ def _index_put(
 
 @rule("index_add")
 def _index_add(out: Emitter, x: Term, dim: int, index: Term, source: Term, alpha: Operand = 1) -> Term:
-    target, shift = indexed(out, running_total(out, x), one_dim(x, dim, index), wraps=False)
-    scaled = source.widened() * (alpha if alpha == 1 else as_term(alpha, target.dtype))
+    target, shift = indexed(out, _start(out, x, "add"), one_dim(x, dim, index), wraps=False)
+    scaled = source.widened() * (alpha if alpha == 1 else as_term(alpha, x.widened().dtype))
     return out.filled(out.scatter(target, scaled, shift, "add"))
 
 
 @rule("index_copy")
 def _index_copy(out: Emitter, x: Term, dim: int, index: Term, source: Term) -> Term:
-    target, shift = indexed(out, out.fresh(x), one_dim(x, dim, index), wraps=False)
+    target, shift = indexed(out, _start(out, x, None), one_dim(x, dim, index), wraps=False)
     return out.filled(out.scatter(target, source, shift))
 
 
 @rule("index_fill")
 def _index_fill(out: Emitter, x: Term, dim: int, index: Term, value: Operand) -> Term:
-    target, shift = indexed(out, out.fresh(x), one_dim(x, dim, index), wraps=True)
+    target, shift = indexed(out, _start(out, x, None), one_dim(x, dim, index), wraps=True)
     return out.filled(out.scatter(target, converted(out, value, x.dtype), shift))
 
 
@@ -109,7 +109,7 @@ def _reduce_into(out: Emitter, target: View, shift: Term, source: Term, reduce: 
 def _scatter_reduce(
     out: Emitter, x: Term, dim: int, index: Term, source: Term, reduce: str, include_self: bool = True
 ) -> Term:
-    target, shift = along(out, running_total(out, x), dim, index)
+    target, shift = along(out, _start(out, x, reduce), dim, index)
     return _reduce_into(out, target, shift, _leading(source, index), reduce, include_self)
 
 
@@ -117,5 +117,5 @@ def _scatter_reduce(
 def _index_reduce(
     out: Emitter, x: Term, dim: int, index: Term, source: Term, reduce: str, include_self: bool = True
 ) -> Term:
-    target, shift = indexed(out, running_total(out, x), one_dim(x, dim, index), wraps=False)
+    target, shift = indexed(out, _start(out, x, reduce), one_dim(x, dim, index), wraps=False)
     return _reduce_into(out, target, shift, source, reduce, include_self)
