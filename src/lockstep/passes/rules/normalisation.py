@@ -8,7 +8,7 @@ from typing import Any
 
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.pointwise import exp, sqrt
-from lockstep.passes.rules.reductions import dims_of, moments
+from lockstep.passes.rules.reductions import corrected, dims_of, moments
 from lockstep.passes.rules.registry import rule
 from lockstep.passes.rules.shapes import merged, split, stretched
 from lockstep.passes.terms import Decline, Term, apply, where
@@ -133,8 +133,11 @@ def _group_norm(out: Emitter, x: Term, weight: Term | None, bias: Term | None, *
     x = groups.tensor(x)
     mean = groups.mean(x)
     centred = x - groups.spread(mean)
-    inverse_std = 1 / sqrt(groups.mean(centred * centred) + eps)
-    result = _affine(centred * groups.spread(inverse_std), groups.parameter(weight), groups.parameter(bias))
+    mean, variance = corrected(mean, groups.mean(centred), groups.mean(centred * centred), 1)
+    inverse_std = 1 / sqrt(variance + eps)
+    result = _affine(
+        (x - groups.spread(mean)) * groups.spread(inverse_std), groups.parameter(weight), groups.parameter(bias)
+    )
     return merged(out, result), mean, inverse_std
 
 

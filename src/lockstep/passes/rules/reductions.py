@@ -104,7 +104,18 @@ rule("argmin")(lambda *args, **kwargs: _extreme("min", *args, **kwargs)[1])
 def moments(out: Emitter, x: Term, dims: Sequence[int]) -> tuple[Term, Term]:
     """The mean and the sum of squared deviations. Two passes, since one would cancel catastrophically."""
     mean = out.mean(x, dims)
-    return mean, out.sum((x - mean) * (x - mean), dims)
+    centred = x - mean
+    return corrected(mean, out.sum(centred, dims), out.sum(centred * centred, dims), x.numel // mean.numel)
+
+
+def corrected(mean: Term, deviations: Term, squares: Term, count: int) -> tuple[Term, Term]:
+    """As `moments`, from a rounded mean and the sums of the deviations from it and of their squares.
+
+    The deviations add up to the mean's own error. Left in, that is all there is of a constant input, and a norm with a
+    small eps would scale it up to about 1.
+    """
+    error = where(squares < math.inf, deviations / count, 0)
+    return mean + error, apply("max", squares - error * error * count, 0)
 
 
 @rule("var_mean.correction")
