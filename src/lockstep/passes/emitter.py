@@ -28,6 +28,7 @@ class Abilities(NamedTuple):
     accepts: Callable[[Node], bool] = lambda node: True  # a rule that gives any other node leaves a library call
     enough_parts: int = 64  # of a reduction, to keep the machine busy
     fewest_band_rows: int = 32
+    rounds_scalars: bool = False  # to the 16-bit float of the other operands, as eager does on a CPU
     writes_parts: bool = False  # of an input, with a scatter into its own memory
     largest_rewrite: float = inf  # bytes of an input that are copied, and written back, for a library call to change
 

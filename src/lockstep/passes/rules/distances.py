@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.losses import MEAN, reduced
-from lockstep.passes.rules.pointwise import clamp, exp
+from lockstep.passes.rules.pointwise import clamp, common_dtype, exp, operand_in
 from lockstep.passes.rules.registry import rule
 from lockstep.passes.terms import Decline, Term, apply, computing_dtype, where
 
@@ -13,8 +13,8 @@ _LEAST_VARIANCE = 1e-12
 
 
 def _error(out: Emitter, x: Term, target: Term) -> Term:
-    dtype = computing_dtype(out.dtype)
-    return x.to(dtype) - target.to(dtype)
+    common, dtype = common_dtype(out, x, target), computing_dtype(out.dtype)
+    return operand_in(out, x, common).to(dtype) - operand_in(out, target, common).to(dtype)
 
 
 def _through_reduction(slope: Term, grad: Term, x: Term, reduction: int) -> Term:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lockstep.graph import schema
+from lockstep.graph import layout, schema
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.registry import rule
 from lockstep.passes.terms import Decline, Operand, Term, apply, as_term, computing_dtype, promoted_dtype, where
@@ -207,25 +207,44 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 }
 _FLAGS = {"leaky_relu_backward": 3, "elu_backward": 4}  # positions of bools that choose a formula
 _WRAP_NUMBERS = ("add", "sub", "rsub", "mul")  # any other operator raises if a number doesn't fit the tensor's dtype
+_ROUND_NUMBERS = ("add", "sub", "rsub", "mul", "xlogy", "special_xlog1py")  # others keep a number in float32
 
 
-def _computing(out: Emitter, *operands: Any) -> torch.dtype:
+def common_dtype(out: Emitter, *operands: Any) -> torch.dtype:
     """In place, the result can be narrower than the operands."""
     tensors = [operand for operand in operands if isinstance(operand, Term) and not operand.weak]
     if all(tensor.dtype is out.dtype for tensor in tensors):
-        return computing_dtype(out.dtype)
-    return computing_dtype(torch.promote_types(out.dtype, promoted_dtype(*tensors)))
+        return out.dtype
+    return torch.promote_types(out.dtype, promoted_dtype(*tensors))
+
+
+def operand_in(out: Emitter, operand: Operand, common: torch.dtype, scales: bool = False) -> Term:
+    """Eager rounds each operand to a common 16-bit float, and then computes in float32.
+
+    On a CPU it spares only a single number that `scales`: the second operand of a product or a quotient.
+    """
+    dtype = computing_dtype(common)
+    single = not isinstance(operand, Term) or not operand.shape
+    if out.abilities.rounds_scalars:
+        spared = scales and (single or (isinstance(operand, Term) and layout.distinct(operand.view) == 1))
+    else:
+        spared = single
+    return as_term(operand, dtype if spared else common).to(dtype)
 
 
 def _by_formula(name: str, out: Emitter, *args: Any, **kwargs: Any) -> Any:
-    dtype = _computing(out, *args)
+    common = common_dtype(out, *args)
+    if name == "logit" and common.itemsize == 2 and args[1:] not in ((), (None,)):
+        raise Decline  # eager rounds both bounds, and `1 - eps` may then be 1
 
     def convert(operand: Any, place: int | str) -> Any:
         if operand is None or isinstance(operand, str) or place == _FLAGS.get(name):
             return operand
         if isinstance(operand, Term) and operand.weak and not (name in _WRAP_NUMBERS and place in (0, 1)):
             converted(out, operand, out.dtype)
-        return as_term(operand, dtype)
+        if name in _ROUND_NUMBERS or (isinstance(operand, Term) and not operand.weak):
+            return operand_in(out, operand, common, scales=name == "mul" and place == 1)
+        return as_term(operand, computing_dtype(common))
 
     operands = [convert(operand, place) for place, operand in enumerate(args)]
     return _FORMULAS[name](*operands, **{key: convert(operand, key) for key, operand in kwargs.items()})
@@ -298,9 +317,9 @@ def _masked_fill(out: Emitter, x: Term, mask: Term, value: Operand) -> Term:
 
 
 def _division_operands(out: Emitter, a: Operand, b: Operand) -> tuple[Term, Term]:
-    dtype = _computing(out, a, b)
-    dividend, divisor = as_term(a, dtype), as_term(b, dtype)
-    if not dtype.is_floating_point and isinstance(b, Term):
+    common = common_dtype(out, a, b)
+    dividend, divisor = operand_in(out, a, common), operand_in(out, b, common, scales=True)
+    if not common.is_floating_point and isinstance(b, Term):
         out.require(divisor.ne(0), "an integer is divided by zero")
     return dividend, divisor
 
@@ -355,7 +374,7 @@ _POWERS: dict[float, Callable[[Term], Term]] = {
 
 @rule("pow")
 def _pow(out: Emitter, base: Operand, exponent: Operand) -> Term:
-    dtype = _computing(out, base, exponent)
+    dtype = computing_dtype(common_dtype(out, base, exponent))
     # Eager takes roots with `sqrt`, which differs from `pow` at minus infinity, in every dtype but float16.
     if not isinstance(exponent, Term) and exponent in _POWERS and (out.dtype is not torch.float16 or exponent % 1 == 0):
         return _POWERS[exponent](as_term(base, dtype))
