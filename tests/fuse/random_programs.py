@@ -36,7 +36,7 @@ class Program:
         self.arguments, self.names, self.lines = {}, [], []
         self.argument([self.random.choice(SIZES) for _ in range(self.random.randint(1, 3))])
         moves = [self.unary, self.binary, self.binary, self.reduce, self.view, self.view, self.cast, self.join]
-        moves += [self.write, self.write] if exact else [self.normalise, self.multiply]
+        moves += [self.write, self.write, self.write_some] if exact else [self.normalise, self.multiply]
         wanted = self.random.randint(3, 14)
         while len(self.lines) < wanted:
             self.random.choice(moves)(self.pick())
@@ -133,11 +133,28 @@ class Program:
     def write(self, x):
         """In place, often through a view, from a copy so that eager has no overlap to complain of."""
         other = self.partner(x)
-        line = f"{x}.{self.random.choice(['add_', 'copy_', 'sub_'])}({other}.double().clamp(0, 2).to({x}.dtype))"
+        method = self.random.choice(["add_", "copy_", "sub_"])
+        self.mutate(x, f"{x}.{method}({other}.double().clamp(0, 2).to({x}.dtype))")
+
+    def write_some(self, x):
+        """To the elements that indices or a mask pick, half the time of an argument."""
+        x = self.random.choice([x, self.random.choice(list(self.arguments))])
+        dim, index = self.dim(x), f"torch.tensor([{self.random.choice([0, 1])}])"
+        rows = f"{x}.flip({dim}).index_select({dim}, {index}).clamp(max=1)"
+        options = [
+            f"{x}.index_copy_({dim}, {index}, {rows})",
+            f"{x}.index_add_({dim}, {index}, {rows})",
+            f"{x}.index_fill_({dim}, {index}, 1)",
+            f"{x}.masked_fill_({self.partner(x)} > 1, 0)",
+            f"{x}.narrow({dim}, 1, 1).copy_({rows})",
+        ]
+        self.mutate(x, self.random.choice(options))
+
+    def mutate(self, x, line):
         if 0 not in self.scope[x].stride():
             try:
                 eval(line, self.scope)
-            except RuntimeError:
+            except (RuntimeError, IndexError):
                 return
             self.lines.append(line)
 

@@ -4,12 +4,19 @@ import os
 
 import pytest
 import torch
-from fuse.random_programs import Program
+from fuse.random_programs import SIZES, Program
+from fuse.thresholds import lower_thresholds
 from operators.against_eager import agree, with_backward
 
 import lockstep
 
 SEEDS = range(int(os.environ.get("LOCKSTEP_TEST_PROGRAMS", "120")))
+
+
+@pytest.fixture(autouse=True)
+def low_thresholds_for_odd_seeds(seed, monkeypatch):
+    if seed % 2:
+        lower_thresholds(monkeypatch)
 
 
 def check(program, function, backend="fuse"):
@@ -40,13 +47,14 @@ def test_exact_program_on_aten(seed):
 @pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
 @pytest.mark.parametrize("seed", SEEDS[:60])
 def test_program_with_varying_sizes(seed):
-    """Each size that an argument has is swapped for another, unless the program's own constants then don't fit."""
+    """Each size that an argument has grows on its own, unless the program's own constants then don't fit."""
     program = Program(seed + 5000, exact=True)
     print(program.source)
     function = program.function()
     compiled = lockstep.compile(function, dynamic=True)
     for grow in (0, 0, 3, 10, 0):
-        shapes = [[size if size == 1 else size + grow for size in each.shape] for each in program.arguments.values()]
+        grown = {size: size + program.random.randint(0, grow) for size in SIZES[1:]}
+        shapes = [[grown.get(size, size) for size in each.shape] for each in program.arguments.values()]
         arguments = [
             torch.randint(0, 4, shape).to(each.dtype)
             for shape, each in zip(shapes, program.arguments.values(), strict=True)

@@ -4,10 +4,9 @@ import random
 
 import pytest
 import torch
+from fuse.thresholds import lower_thresholds
 from operators.against_eager import agree
 from torch.nn import functional as F
-
-from lockstep.passes import recompute
 
 SIDE = 16
 
@@ -46,8 +45,8 @@ ON_IMAGES = [
 
 
 @pytest.fixture(autouse=True)
-def recompute_at_any_size(monkeypatch):
-    monkeypatch.setattr(recompute, "_FEWEST_BYTES", 0)
+def at_any_size(monkeypatch):
+    lower_thresholds(monkeypatch)
 
 
 def through(layers, pick, x, weight, vector):
