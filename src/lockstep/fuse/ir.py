@@ -21,8 +21,11 @@ LONG = 1 << 17
 
 
 def size_variable(number: int, long: bool) -> int:
-    """A kernel's stand-in for one of its launch's `sizes`. Its hint is coarse, so that kernels are still shared."""
-    return variable(f"p{number}", LONG if long else 64)
+    """A kernel's stand-in for one of its launch's `sizes`. Its hint is coarse, so that kernels are still shared.
+
+    The hint decides how the code divides its work, and a kernel is named after its text, so the name shows the hint.
+    """
+    return variable(f"L{number}", LONG) if long else variable(f"p{number}", 64)
 
 
 def size_number(each: Variable) -> int:
@@ -42,6 +45,7 @@ class Instruction(NamedTuple):
     | `store`      | value          | to `buffer` at `strides`                                                     |
     | `store_row`  | value          | the same, once for each row                                                  |
     | `scatter`    | value, [shift] | a store, moved by `shift`, and combined with what is there if `detail` is set |
+    | `store_if`   | value, mask    | a store of the elements at which `mask` is true                              |
     | `accumulate` | value          | combines the rows of each band into a row of `buffer`                        |
     | `check`      | condition      | reports the launch's failure number `buffer` if the condition is ever false  |
     """
