@@ -1,7 +1,10 @@
 import os
 
 import pytest
+import torch
 from accelerate.state import AcceleratorState, GradientState
+
+import lockstep
 
 pytest.register_assert_rewrite("capture.harness")
 
@@ -15,3 +18,14 @@ def fresh_accelerate():
     GradientState._reset_state()
     for name in os.environ.keys() - before.keys():
         del os.environ[name]
+
+
+@pytest.fixture
+def handed_over(monkeypatch):
+    """What the backend has made of Dynamo's graphs."""
+    made, compile = [], lockstep.compile
+    monkeypatch.setattr(
+        lockstep, "compile", lambda *args, **options: made.append(compile(*args, **options)) or made[-1]
+    )
+    torch.compiler.reset()
+    return made

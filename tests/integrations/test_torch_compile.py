@@ -13,17 +13,6 @@ import lockstep
 from lockstep.integrations import _dynamo
 
 
-@pytest.fixture
-def handed_over(monkeypatch):
-    """What the backend has made of Dynamo's graphs."""
-    made, compile = [], lockstep.compile
-    monkeypatch.setattr(
-        lockstep, "compile", lambda *args, **options: made.append(compile(*args, **options)) or made[-1]
-    )
-    torch.compiler.reset()
-    return made
-
-
 def both_ways(scenario, **options):
     results = []
     for jit in (lambda f: f, lambda f: torch.compile(f, backend=_dynamo.backend, **options)):

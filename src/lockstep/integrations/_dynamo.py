@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import importlib
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 import lockstep
 from lockstep import torch_private
 from lockstep.capture.interpreter.decode import decode
-from lockstep.errors import Location
+from lockstep.errors import EagerWarning, Location
+from lockstep.integrations._higher_order import graphs_in, replace_operators
 from lockstep.program.foreign import ForeignBackend
 
 
@@ -26,8 +28,11 @@ def backend(
 ) -> Callable[..., Any]:
     """`torch.compile(backend="lockstep")`. The options are those of `lockstep.compile`, and modes have no effect."""
     _read_sizes_from_tensors(module)
-    lines = module.code.splitlines()  # which also makes Dynamo's lazy module write its `forward`
-    _point_to_source(module, lines)
+    for graph in graphs_in(module):
+        if (unknown := replace_operators(graph)) is not None:
+            _leave_to_python(unknown)
+        graph.recompile()
+        _point_to_source(graph, graph.code.splitlines())  # `code` also makes Dynamo's lazy module write its `forward`
     return lockstep.compile(module.forward, **(options or {}))
 
 
@@ -43,15 +48,25 @@ def _read_sizes_from_tensors(module: torch.fx.GraphModule) -> None:
         for node, example in inputs.items():
             if isinstance(example, torch.SymInt) and str(example) in sources:
                 node.replace_all_uses_with(module.graph.call_method("size", sources[str(example)]))
-    module.recompile()
+
+
+def _leave_to_python(node: torch.fx.Node) -> NoReturn:
+    """Only the user's own code is sure to do what eager does, so Dynamo is told to run that."""
+    reason = f"the higher-order operator {node.target} is not known to it"
+    where = _origin(node) or Location("<torch.compile>", 0)
+    message = f"{where}: Lockstep runs the function around this line eagerly: {reason}"
+    warnings.warn_explicit(message, EagerWarning, where.file, where.line)
+    torch_private.skip_dynamo_frame(message)
+
+
+def _origin(node: torch.fx.Node) -> Location | None:
+    frames = re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")
+    return Location(frames[-1][0], int(frames[-1][1])) if frames else None
 
 
 def _point_to_source(module: torch.fx.GraphModule, lines: Sequence[str]) -> None:
     """Make warnings and reports name the user's lines, and not those of the code that fx wrote."""
-    origins = {}
-    for node in module.graph.nodes:
-        if frames := re.findall(r'File "(.+)", line (\d+)', node.stack_trace or ""):
-            origins[node.name] = Location(frames[-1][0], int(frames[-1][1]))
+    origins = {node.name: where for node in module.graph.nodes if (where := _origin(node))}
     assigned = [re.match(r"\s*(\w*)", line) for line in lines]
     by_line = {number: origins.get(name[1]) for number, name in enumerate(assigned, 1) if name}
     code = decode(module.forward.__code__, module.forward.__globals__)
