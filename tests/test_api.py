@@ -110,6 +110,48 @@ def test_a_module_is_compiled_in_place(make):
     assert watcher() is None
 
 
+class Scale(nn.Module):
+    factor = 2
+
+    def forward(self, x):
+        return x * self.factor
+
+    def __getstate__(self):
+        return vars(self).copy()  # as the recurrent layers do
+
+
+def by_hand(module):
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    return twin
+
+
+@pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
+@pytest.mark.parametrize("mark", [lockstep.compile, lockstep.disable])
+@pytest.mark.parametrize("clone", [copy.copy, by_hand, nn.Module._replicate_for_data_parallel])
+def test_a_shallow_copy_runs_itself(clone, mark):
+    original = mark(Scale())
+    twin = clone(original)
+    twin.factor = 3
+    outer = lockstep.compile(lambda module: module(X + 0), backend="eager")
+    assert [each(X)[0].item() for each in (original, twin) * 3] == [2, 3] * 3
+    assert [outer(each)[0].item() for each in (original, original, twin) * 2] == [2, 2, 3] * 2
+    assert lockstep.stats(outer).compiled and len(lockstep.stats(outer).breaks) == (mark is lockstep.disable)
+    with pytest.raises(TypeError, match="did not come from"):
+        lockstep.stats(twin)
+    del original
+    assert twin(X)[0].item() == 3
+    lockstep.compile(twin)
+    assert [twin(X)[0].item() for _ in "ab"] == [3, 3] and lockstep.stats(twin).compiled
+
+
+def test_a_replica_says_that_it_is_not_compiled():
+    model = lockstep.compile(Scale())
+    with pytest.warns(lockstep.EagerWarning, match="DataParallel") as caught:
+        [model._replicate_for_data_parallel()(X) for _ in "ab"]
+    assert (len(caught), lockstep.stats(model).calls) == (1, 0)
+
+
 @pytest.mark.parametrize("kind", ["function", "method", "module"])
 def test_disable(kind):
     seen = []

@@ -8,15 +8,17 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from lockstep import torch_private
 from lockstep.capture.dispatch import Dispatcher
+from lockstep.capture.interpreter import prelude
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import RULES, Break, name_of, rule, type_rule
+from lockstep.capture.segment import BreakInfo
 from lockstep.capture.tensors import TensorRecording
 from lockstep.trace.ir import Backend
 
@@ -60,8 +62,18 @@ def _same(value: Any) -> Any:
     return value
 
 
+def holder_of(entry: Any, name: str, candidates: Iterable[Any]) -> torch.nn.Module | None:
+    """The first of `candidates` that is a module with `entry` as its own attribute `name`."""
+    modules = (each for each in candidates if issubclass(type(each), torch.nn.Module))
+    return next((module for module in modules if vars(module).get(name) is entry), None)
+
+
 class ModuleCall:
-    """Takes over a module's calls. With no dispatcher, it makes them natively."""
+    """Takes over a module's calls. With no dispatcher, it makes them natively.
+
+    It lives in the module's `__dict__`, so shallow copies and `DataParallel`'s replicas may hold it too. PyTorch does
+    not pass it the module, and only the calling frame says which of them is being called.
+    """
 
     __slots__ = ("dispatcher", "module")
 
@@ -69,14 +81,17 @@ class ModuleCall:
         self.module = weakref.ref(module)  # so that dropping the module frees it at once
         self.dispatcher = dispatcher
 
-    def target(self) -> Any:
-        return getattr(self.module(), torch_private.PLAIN_CALL)
-
     @torch_private.hide_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module, caller = self.module(), sys._getframe(1).f_locals.get("self")
+        if caller is not module and holder_of(self, torch_private.COMPILED_CALL, [caller]) is not None:
+            if self.dispatcher is not None and vars(caller).get(torch_private.IS_REPLICA):
+                cause = BreakInfo(None, "replicas are not compiled. Use DistributedDataParallel")
+                self.dispatcher.journal.warn(cause, "runs a module eagerly under DataParallel")
+            return getattr(caller, torch_private.PLAIN_CALL)(*args, **kwargs)
         if self.dispatcher is None:
-            return self.target()(*args, **kwargs)
-        return self.dispatcher.run(self.target(), args, kwargs)
+            return getattr(module, torch_private.PLAIN_CALL)(*args, **kwargs)
+        return self.dispatcher.run(getattr(module, torch_private.PLAIN_CALL), args, kwargs)
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a copy of the module is not compiled
@@ -122,7 +137,7 @@ def _find_dispatcher(compiled: Any) -> Dispatcher | None:
             return compiled._dispatcher
         if isinstance(compiled, torch.nn.Module):
             call = getattr(compiled, torch_private.COMPILED_CALL, None)
-            return call.dispatcher if type(call) is ModuleCall else None
+            return call.dispatcher if type(call) is ModuleCall and call.module() is compiled else None
         compiled = compiled.__func__ if type(compiled) is types.MethodType else getattr(compiled, "__wrapped__", None)
     return None
 
@@ -160,9 +175,21 @@ def _bind(rec: Recording, get: Any, compiled: Compiled, obj: Any, cls: type | No
 @type_rule(ModuleCall)
 def _inline_module(rec: Recording, call: ModuleCall, /, *args: Any, **kwargs: Any) -> Any:
     rec.expect("{0}.dispatcher is None", (rec.operand(call),), call.dispatcher is None, "whether {0} is disabled")
-    if call.dispatcher is None:
-        raise Break(f"a {type(call.module()).__name__} is marked with lockstep.disable")
-    return rec.call(rec.read("{0}.target()", (rec.operand(call),), call.target(), "{0}"), args, kwargs)
+    module = holder_of(call, torch_private.COMPILED_CALL, rec.frames[-1].locals[:1] if rec.frames else ())
+    if module is None:
+        raise Break("a module's compiled call is used apart from the module")
+    if call.dispatcher is None:  # a break here would make this same call natively, with no way to find the module
+        return rec.call(prelude.call_method, (sys.modules[__name__], "_call_disabled", module, *args), kwargs)
+    return rec.call(prelude.call_method, (module, torch_private.PLAIN_CALL, *args), kwargs)
+
+
+def _call_disabled(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(module, torch_private.PLAIN_CALL)(*args, **kwargs)
+
+
+@rule(_call_disabled)
+def _disabled_module(rec: Recording, _: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    raise Break(f"a {type(module).__name__} is marked with lockstep.disable")
 
 
 def _start_logging(setting: str) -> None:

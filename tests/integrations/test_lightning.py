@@ -117,3 +117,32 @@ def test_copies_checkpoints_and_other_modules_are_plain(tmp_path):
         trainer.fit(twin, loader())
         assert twin.updates == module.updates + 6
     assert lockstep.stats(module).calls == calls == 6
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def test_a_copy_can_be_compiled(clone):
+    original = lockstep.compile(Automatic(), backend="eager")
+    twin = lockstep.compile(clone(original), backend="eager")
+    new_trainer(max_epochs=1).fit(twin, loader())
+    assert (lockstep.stats(twin).calls, lockstep.stats(original).calls, twin.updates) == (6, 0, 6)
+    assert lockstep.stats(twin).compilations
+
+
+def test_a_shallow_copy_configures_its_own_callbacks():
+    class Configured(Automatic):
+        def configure_callbacks(self):
+            return self.extra
+
+    original = lockstep.compile(Configured())
+    twin = copy.copy(original)
+    original.extra, twin.extra = [], [Counter()]
+    new_trainer(max_epochs=1).fit(twin, loader())
+    assert (twin.updates, lockstep.stats(original).calls) == (6, 0)
+
+
+def test_a_hook_on_the_instance_is_kept():
+    module = Automatic()
+    module.configure_callbacks = list
+    new_trainer(max_epochs=1).fit(lockstep.compile(module, backend="eager"), loader())
+    assert (lockstep.stats(module).calls, module.updates) == (6, 0)
+    assert copy.deepcopy(module).configure_callbacks is list

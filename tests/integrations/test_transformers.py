@@ -1,5 +1,6 @@
 """The drop-in Trainer against the stock one, from the same seed."""
 
+import copy
 import random
 import re
 import sys
@@ -189,3 +190,12 @@ def test_twenty_relus_take_less_memory_than_in_eager(tmp_path):
     compiled, ours = peak_of_a_warm_step(Trainer)
     assert_trained_alike(ours, stock)
     assert eager > 19 * batch.nbytes and compiled < eager / 4
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy])
+def test_a_copy_of_the_trainer_compiles_its_own_steps(clone, tmp_path):
+    original = make(Trainer, tmp_path, extras={"compile_options": CAPTURE_ONLY}, max_steps=4)
+    twin = clone(original)
+    twin.train()
+    assert twin.training_step.__self__ is twin and lockstep.stats(twin.training_step).compilations
+    assert lockstep.stats(original.training_step).calls == 0

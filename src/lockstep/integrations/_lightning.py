@@ -6,6 +6,8 @@ So that loop's methods are what get compiled. Nothing here imports Lightning, wh
 
 from __future__ import annotations
 
+import operator
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,26 +19,33 @@ _HOOK = "configure_callbacks"  # a trainer calls it at the start of each run
 
 
 def adopt(module: Any) -> None:
-    if any(cls.__name__ == "LightningModule" for cls in type(module).__mro__) and _HOOK not in vars(module):
-        setattr(module, _HOOK, _RunStart(module))
+    if any(cls.__name__ == "LightningModule" for cls in type(module).__mro__):
+        own = vars(module).get(_HOOK)
+        setattr(module, _HOOK, _RunStart(module, own.own if type(own) is _RunStart else own))
 
 
 class _RunStart:
-    def __init__(self, module: Any) -> None:
+    """`own` is the hook that the instance had before, if it had one."""
+
+    def __init__(self, module: Any, own: Callable[[], Any] | None) -> None:
         self._module = weakref.ref(module)
+        self.own = own
 
     def __call__(self) -> Any:
-        module: Any = self._module()
-        if trainer := module._trainer:
+        # A shallow copy of the module holds this same object, and only the caller knows which of them it is running.
+        callers = list(sys._getframe(1).f_locals.values())
+        module: Any = wrappers.holder_of(self, _HOOK, [*callers, self._module()])
+        if module is not None and (trainer := module._trainer):
             loop = trainer.fit_loop.epoch_loop
             for optimization in (loop.automatic_optimization, loop.manual_optimization):
                 _Step.install(optimization, "run", trainer, trains=True)
             for name in ("validation_step", "test_step", "predict_step"):
                 _Step.install(trainer.strategy, name, trainer, trains=False)
-        return getattr(type(module), _HOOK)(module)
+        return self.own() if self.own else getattr(type(module), _HOOK)(module)
 
     def __reduce__(self) -> Any:
-        return getattr, (self._module(), _HOOK)  # the class's own method, since a copy is not compiled
+        """The hook as it was, since a copy is not compiled."""
+        return (operator.getitem, ([self.own], 0)) if self.own else (getattr, (self._module(), _HOOK))
 
 
 class _Step:

@@ -7,6 +7,7 @@ from typing import Any
 
 from lockstep.integrations import require
 from lockstep.integrations._hooks import compile_method, compile_updates
+from lockstep.wrappers import is_compiled
 
 transformers = require("transformers", "transformers")
 require("accelerate", "transformers")
@@ -28,6 +29,15 @@ class TrainerMixin:
         if compile_options is not None:
             self.compile_options = dict(compile_options)
         super().__init__(*args, **kwargs)
+        self._compile_steps()
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """A copy compiles steps of its own, because those in `state` may be bound to the original."""
+        steps = ("training_step", "prediction_step")
+        vars(self).update({name: value for name, value in state.items() if not (name in steps and is_compiled(value))})
+        self._compile_steps()
+
+    def _compile_steps(self) -> None:
         compile_method(self, "training_step", self.compile_options)
         # Generation would unroll into a copy of the model for each token, and again for each length of output.
         if not getattr(self.args, "predict_with_generate", False):
