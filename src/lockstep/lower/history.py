@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +28,8 @@ Edge = tuple[Any, int]
 
 EdgeName = tuple[int, TensorVar, bool]
 """The same edge in any run of a trace: that of a variable, or of its base, after so many nodes."""
+
+BACKWARDS = (torch.autograd.backward, torch.autograd.grad)
 
 _FIRST_BUCKET_BYTES = 1 << 20
 
@@ -104,6 +106,12 @@ def reachable(roots: Sequence[Edge], stops: Container[Edge]) -> list[Any]:
     return sorted(seen, key=torch_private.sequence_number)
 
 
+def ends(roots: Sequence[Edge], stops: Container[Edge]) -> list[Edge]:
+    """The leaves and `stops` that are met first on the ways back from `roots`."""
+    edges = (edge for node in reachable(roots, stops) for edge in node.next_functions)
+    return list(dict.fromkeys(edge for edge in edges if edge in stops or is_leaf(edge[0])))
+
+
 def is_leaf(node: Any) -> bool:
     return hasattr(node, "variable")
 
@@ -114,13 +122,19 @@ def step_of(node: Any, next_sequence_numbers: Sequence[int]) -> int:
 
 
 def cut(
-    results: Sequence[Edge], aliases: Mapping[Edge, Edge], next_sequence_numbers: Sequence[int], buckets: Buckets | None
+    results: Sequence[Edge],
+    aliases: Mapping[Edge, Edge],
+    spent: Set[Edge],
+    next_sequence_numbers: Sequence[int],
+    buckets: Buckets | None,
 ) -> list[Piece]:
     """Pieces in an order in which each one's inputs come before it. The nodes of one call stay together.
 
-    `aliases` gives the base of each view that is made outside the pieces. They may take one as an input.
+    `aliases` gives the base of each view that is made outside the pieces. They may take one as an input, and also
+    an edge in `spent`, beyond which backward can't go.
     """
-    nodes = reachable(results, aliases)
+    stops = spent | aliases.keys()
+    nodes = reachable(results, stops)
     step = {node: step_of(node, next_sequence_numbers) for node in nodes}
     links = [(node, edge) for node in nodes for edge in node.next_functions if edge[0] is not None]
     served: dict[int, int] = defaultdict(int)  # for each call, a bit for each result that depends on it
@@ -144,7 +158,7 @@ def cut(
         outputs[home[step[edge[0]]]][edge] = None
     for node, edge in links:
         reader = home[step[node]]
-        if edge in aliases or is_leaf(edge[0]):
+        if edge in stops or is_leaf(edge[0]):
             inputs[reader][edge] = None
         elif (writer := home[step[edge[0]]]) != reader:
             inputs[reader][edge] = outputs[writer][edge] = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from lockstep import torch_private
 from lockstep.graph import layout
 from lockstep.graph.ir import View
+from lockstep.lower.pairs import as_real
 from lockstep.lower.stand_ins import StandIns
 
 
@@ -24,7 +25,7 @@ class Result:
     own_version: bool = False  # it came through `.data`
     number: bool = False
     leaf: bool = False  # requires grad and has no history
-    spent: bool = False  # has a history that backward has already freed
+    spent: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # the inputs and results that a freed history leads to
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,7 @@ class Interface:
         made: list[Any] = []
         for result in self.results:
             is_base = not (result.geometry or result.number or result.leaf or result.spent)
-            made.append(bases[result.base] if is_base else _make(result, bases[result.base], made))
+            made.append(bases[result.base] if is_base else _make(result, bases, made))
         for position, grad in self.grads:
             bases[position].grad = None if grad is None else made[grad]
         return [None if position is None else made[position] for position in self.outputs]
@@ -52,11 +53,8 @@ class Interface:
 class Results:
     """Describes the stand-ins that escape, giving each storage one buffer so that results alias as eager's do."""
 
-    def __init__(
-        self, stand_ins: StandIns, inputs: Sequence[torch.Tensor], live: Sequence[object], unlisted: int = 0
-    ) -> None:
-        """`live` results come without their history. The graph has `unlisted` more inputs after those given."""
-        self._live = set(map(id, live))
+    def __init__(self, stand_ins: StandIns, inputs: Sequence[torch.Tensor], unlisted: int = 0) -> None:
+        """The graph has `unlisted` more inputs after those given."""
         self._first_output = len(inputs) + unlisted
         self.stand_ins = stand_ins
         self.inputs = {id(tensor): position for position, tensor in enumerate(inputs)}
@@ -74,13 +72,19 @@ class Results:
             self.made.append(result)
         return self._positions[id(escaping)]
 
+    def add_spent(self, tensor: torch.Tensor, inputs: Sequence[int], results: Sequence[torch.Tensor]) -> None:
+        """Describe a result whose history can't be used again. Any other result comes without its history."""
+        sources = tuple(inputs), tuple(map(self.position, results))
+        position = self.position(tensor)
+        self.made[position] = replace(self.made[position], spent=sources)
+
     def _describe(self, escaping: torch.Tensor | View) -> Result:
         if id(escaping) in self.inputs:
             return Result(self.inputs[id(escaping)])
         view = escaping if isinstance(escaping, View) else self.stand_ins.view(escaping)
         geometry = (view.shape, view.strides, view.offset)
         root = None if isinstance(escaping, View) or escaping.requires_grad else torch_private.base_of(escaping)
-        if root is not None and root.dtype is view.dtype and not root.requires_grad:
+        if root is not None and (root.dtype is view.dtype or id(root) in self.inputs) and not root.requires_grad:
             position = self.position(root)
             return Result(self.made[position].base, geometry, view_of=position)
         is_base = False
@@ -91,29 +95,35 @@ class Results:
         base = self.bases[view.value]
         if isinstance(escaping, View):
             return Result(base, number=True)
-        spent = escaping.grad_fn is not None and id(escaping) not in self._live
         owner = self._owners.setdefault(base, escaping)
         own_version = owner is not escaping and not torch_private.shares_version(owner, escaping)
         leaf = escaping.requires_grad and escaping.is_leaf
-        return Result(base, None if is_base else geometry, own_version=own_version, leaf=leaf, spent=spent)
+        return Result(base, None if is_base else geometry, own_version=own_version, leaf=leaf)
 
 
-def _make(result: Result, tensor: torch.Tensor, made: Sequence[Any]) -> Any:
+def _make(result: Result, bases: Sequence[torch.Tensor], made: Sequence[Any]) -> Any:
+    tensor = bases[result.base]
     if result.number:
         return tensor.item()
     if result.geometry is not None:
         shape, strides, offset = result.geometry
-        offset += int(tensor.storage_offset())
+        offset += int(as_real(tensor).storage_offset())
         if result.view_of is not None:
-            return made[result.view_of].as_strided(shape, strides, offset)
-        tensor = tensor.detach().as_strided(shape, strides, offset)
+            return as_real(made[result.view_of]).as_strided(shape, strides, offset)
+        tensor = as_real(tensor.detach()).as_strided(shape, strides, offset)
         tensor = tensor.data if result.own_version else tensor.detach()
     if result.leaf:
         return tensor.detach().requires_grad_()
     if result.spent:
-        with torch.enable_grad():
-            return _Spent.apply(ANCHOR, [tensor])
+        inputs, results = result.spent
+        return with_spent_history(tensor, [*map(bases.__getitem__, inputs), *map(made.__getitem__, results)])
     return tensor
+
+
+def with_spent_history(tensor: torch.Tensor, sources: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Autograd runs only the nodes that lead to what is asked for, so the history has to lead where eager's does."""
+    with torch.enable_grad():
+        return _Spent.apply([tensor], *(sources or [ANCHOR]))
 
 
 with torch.inference_mode(False):
@@ -124,12 +134,13 @@ class _Spent(torch.autograd.Function):
     """Gives a result such as the loss what it has in eager after `backward()`: a history that can't be used again."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, boxed: list[torch.Tensor]) -> torch.Tensor:
+    def forward(ctx: Any, boxed: list[torch.Tensor], *sources: torch.Tensor) -> torch.Tensor:
         return boxed[0].detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> NoReturn:
         raise RuntimeError(
-            "Trying to backward through the graph a second time: the compiled step has already run backward() and "
-            "freed this tensor's graph. Pass retain_graph=True to that call to keep it."
+            "Trying to backward through the graph a second time, or after a saved tensor was modified by an inplace "
+            "operation: the compiled step has already run backward() through this tensor's graph. To use the graph "
+            "again, pass retain_graph=True to that call, and leave the weights as they are until then."
         )

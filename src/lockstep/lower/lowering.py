@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import torch
-
 from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph.ir import Graph
 from lockstep.graph.signature import Pattern, Signature
-from lockstep.lower import history
 from lockstep.lower.interface import Interface, Results
 from lockstep.lower.pending import PendingBackward
 from lockstep.lower.rehearsal import Rehearsal, fresh_modes
+from lockstep.lower.spent import Histories
 from lockstep.lower.stand_ins import StandIns
-from lockstep.trace.ir import Call, Node, NumberVar, Trace
+from lockstep.trace.ir import NumberVar, Trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,13 +53,15 @@ def _lower(trace: Trace, stand_ins: StandIns) -> Lowered:
         with rehearsal.recorder:
             returned = zip(trace.outputs, rehearsal.run(), strict=True)
             outputs = [rehearsal.held(var) if isinstance(var, NumberVar) else value for var, value in returned]
-            live = [out for out in outputs if isinstance(out, torch.Tensor) and _is_live(out, rehearsal)]
+            histories = Histories(rehearsal, outputs)
             if any(tensor.grad is not None and tensor.grad.requires_grad for tensor in rehearsal.inputs):
                 raise Unsupported("a `.grad` is left with a history", rehearsal.builder.where)
-        pending = PendingBackward(rehearsal, outputs, live) if live else None
+        pending = PendingBackward(rehearsal, outputs, histories) if histories.live else None
         bases = pending.outputs[len(outputs) :] if pending else []
 
-        results = Results(stand_ins, rehearsal.inputs, [*live, *bases])
+        results = Results(stand_ins, rehearsal.inputs)
+        for edge, tensor in histories.spent.items():
+            results.add_spent(tensor, *histories.sources(edge))
         positions = tuple(map(results.position, (*outputs, *bases)))
         updates, grads, bumped = {}, [], []
         for position, (var, tensor) in enumerate(zip(trace.tensors, rehearsal.inputs, strict=True)):
@@ -78,27 +78,3 @@ def _lower(trace: Trace, stand_ins: StandIns) -> Lowered:
         graph = rehearsal.take_graph(rehearsal.initial, updates, results.buffers)
         interface = Interface(tuple(results.made), positions, tuple(grads), tuple(bumped))
         return Lowered(graph, interface, tuple(rehearsal.pinned), pending)
-
-
-def _is_live(output: torch.Tensor, rehearsal: Rehearsal) -> bool:
-    """Whether a result has a history that can still be used. Going through one that backward has freed raises."""
-    if output.grad_fn is None or not any(map(_runs_backward, rehearsal.trace.nodes)):
-        return output.grad_fn is not None
-    nodes = history.reachable([history.edge_of(output)], ())
-    leaves = [node.variable for each in nodes for node, _ in each.next_functions if history.is_leaf(node)]
-    count = len(rehearsal.builder.nodes)
-    try:
-        if leaves:
-            torch.autograd.grad(output, leaves, torch.empty_like(output), retain_graph=True)
-    except RuntimeError as error:
-        if not torch_private.says_graph_is_freed(error):
-            raise Unsupported(str(error).partition("\n")[0], rehearsal.builder.where) from error
-        return False
-    finally:
-        del rehearsal.builder.nodes[count:]
-    return True
-
-
-def _runs_backward(node: Node) -> bool:
-    name = getattr(node.target, "__name__", "") if isinstance(node, Call) else ""
-    return "backward" in name or name == "grad"

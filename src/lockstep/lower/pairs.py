@@ -29,6 +29,11 @@ _ON_EACH_PART = frozenset(
 )
 
 
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor in the units in which a graph counts its memory."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def involved(op: Operator, args: tuple[Any, ...]) -> bool:
     """Whether a call is for this module. Any other use of a complex tensor is refused when its view is asked for."""
     makes_one = schema.name_of(op) in ("complex", "polar")

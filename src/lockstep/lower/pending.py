@@ -14,10 +14,12 @@ from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph import layout
 from lockstep.graph.ir import Graph, Op, Value, View
+from lockstep.graph.sizes import hint
 from lockstep.lower import history
 from lockstep.lower.history import Edge, EdgeName, Piece
 from lockstep.lower.interface import Interface, Results
 from lockstep.lower.rehearsal import Rehearsal, fresh_modes
+from lockstep.lower.spent import Histories
 from lockstep.trace.ir import NumberVar, TensorType
 
 
@@ -30,17 +32,27 @@ class Alias(NamedTuple):
     offset: int
 
 
+class Spent(NamedTuple):
+    """An edge with a freed history that leads to these inputs and outputs, by position."""
+
+    type: TensorType
+    inputs: list[int]
+    outputs: list[int]
+
+
 class PendingBackward:
     """The stand-ins' autograd graph, kept so that its backward can be lowered for whichever gradients arrive.
 
     An alias is remade from its base with autograd watching, so that a write to one still changes the history of all.
-    `outputs` are the trace's, followed by the bases that aren't among them.
+    `outputs` are the trace's, followed by the bases that aren't among them. `spent` has the edges where a freed
+    history begins, each as the position of an output if it is one. `live_behind` gives, for a spent output, the
+    live outputs that its history leads to.
     """
 
-    def __init__(self, rehearsal: Rehearsal, outputs: list[torch.Tensor | View], live: list[torch.Tensor]) -> None:
+    def __init__(self, rehearsal: Rehearsal, outputs: list[torch.Tensor | View], histories: Histories) -> None:
         self._rehearsal = rehearsal
         self.outputs = list(outputs)
-        self.leaves = {history.edge_of(tensor): n for n, tensor in enumerate(rehearsal.inputs) if tensor.requires_grad}
+        self.leaves, live = histories.leaves, histories.live
         positions = {id(output): position for position, output in enumerate(outputs)}
         self.results = {history.edge_of(tensor): positions[id(tensor)] for tensor in live}
         self.aliases: dict[Edge, Alias] = {}
@@ -48,13 +60,24 @@ class PendingBackward:
         sharers = Counter(map(torch_private.storage_id, escaping))
         for tensor in live:
             base = torch_private.base_of(tensor)
-            if base is not None and base.requires_grad and sharers[torch_private.storage_id(base)] > 1:
+            shared = base is not None and base.requires_grad and sharers[torch_private.storage_id(base)] > 1
+            # `as_strided` would share a gradient out among the base's elements that have one address.
+            if base is not None and shared and not _overlaps_itself(*rehearsal.stand_ins.geometry(base)[:2]):
                 self._add_alias(tensor, base)
         bases = {edge: alias.base for edge, alias in self.aliases.items()}
         roots = [edge for edge in self.results if edge not in bases]
-        self._refuse_python(history.reachable(roots, bases))
-        pieces = history.cut(roots, bases, rehearsal.next_sequence_numbers, self._buckets())
-        self.pieces = list(map(self._without_lost_leaves, pieces))
+        self._refuse_python(history.reachable(roots, histories.edges | bases.keys()))
+        pieces = history.cut(roots, bases, histories.edges, rehearsal.next_sequence_numbers, self._buckets())
+        self.pieces = [_before_spent_edges(self._without_lost_leaves(piece), histories.edges) for piece in pieces]
+        self.spent: dict[Edge, int | Spent] = {edge: positions[id(each)] for edge, each in histories.spent.items()}
+        for edge in histories.edges.intersection(edge for piece in self.pieces for edge in piece.inputs):
+            inputs, results = histories.sources(edge)
+            self.spent.setdefault(edge, Spent(self.tangent_type(edge), inputs, [positions[id(r)] for r in results]))
+        self.live_behind = {
+            positions[id(result)]: [self.results[end] for end in ends]
+            for edge, result in histories.spent.items()
+            if (ends := [end for end in history.ends([edge], self.results) if end in self.results])
+        }
         self.names: dict[Edge, EdgeName] = {edge: name for name, edge in reversed(rehearsal.edges.items())}
 
     def _buckets(self) -> history.Buckets | None:
@@ -124,10 +147,26 @@ class PendingBackward:
                     grads = history.backward_through(piece, stand_ins)
             except RuntimeError as error:
                 raise Unsupported(str(error).partition("\n")[0], rehearsal.builder.where) from error
-            results = Results(rehearsal.stand_ins, defined, (), len(saved))
+            results = Results(rehearsal.stand_ins, defined, len(saved))
             positions = tuple(None if grad is None else results.position(grad) for grad in grads)
             graph = rehearsal.take_graph([*values, *saved], {}, results.buffers)
             return _without_detours(graph), Interface(tuple(results.made), positions)
+
+
+def _overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(map(hint, strides), map(hint, shape), strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def _before_spent_edges(piece: Piece, spent: set[Edge]) -> Piece:
+    """Asking for the gradient of anything that also lies behind a spent edge raises, so the piece has no need of it."""
+    nodes = history.reachable([edge for edge in piece.inputs if edge in spent], ())
+    behind = {edge for node in nodes for edge in node.next_functions if edge in spent or history.is_leaf(edge[0])}
+    return Piece(tuple(edge for edge in piece.inputs if edge not in behind), piece.outputs)
 
 
 def _without_detours(backward: Graph) -> Graph:

@@ -18,9 +18,10 @@ from lockstep.graph.ir import Graph, Op, Value
 from lockstep.graph.signature import Binding
 from lockstep.graph.sizes import Undecided
 from lockstep.lower.history import Edge, Piece
-from lockstep.lower.interface import ANCHOR, Result
+from lockstep.lower.interface import ANCHOR, Result, with_spent_history
 from lockstep.lower.lowering import Lowered
-from lockstep.lower.pending import PendingBackward
+from lockstep.lower.pairs import as_real
+from lockstep.lower.pending import PendingBackward, Spent
 from lockstep.passes import partition
 from lockstep.program.repeat import RepeatableCall
 from lockstep.program.sized import Bindings, at
@@ -102,10 +103,19 @@ class DifferentiableProgram:
         carriers = {edge: tensors[position] for edge, position in pending.leaves.items()}
 
         def carrier(edge: Edge) -> torch.Tensor:
-            if edge not in carriers:
-                base, shape, strides, offset = pending.aliases[edge]
-                shape, strides, (offset,) = (_sized(each, binding) for each in (shape, strides, (offset,)))
-                carriers[edge] = carriers[base].as_strided(shape, strides, carriers[base].storage_offset() + offset)
+            if edge in carriers:
+                return carriers[edge]
+            match pending.spent.get(edge):
+                case int(position):
+                    carriers[edge] = results[position]
+                case Spent(kind, inputs, earlier):
+                    sources = [*map(tensors.__getitem__, inputs), *map(results.__getitem__, earlier)]
+                    carriers[edge] = with_spent_history(_placeholder(kind, binding), sources)
+                case None:
+                    base, shape, strides, offset = pending.aliases[edge]
+                    shape, strides, (offset,) = (_sized(each, binding) for each in (shape, strides, (offset,)))
+                    whole = as_real(carriers[base])
+                    carriers[edge] = whole.as_strided(shape, strides, whole.storage_offset() + offset)
             return carriers[edge]
 
         with torch.enable_grad():
@@ -115,11 +125,18 @@ class DifferentiableProgram:
                 carriers.update(zip(node.piece.outputs, made, strict=True))
             for edge, position in pending.results.items():
                 results[position] = carrier(edge)
+        for position, live in pending.live_behind.items():
+            results[position] = with_spent_history(results[position], [results[each] for each in (position, *live)])
         return results[: len(self.trace.outputs)]
 
 
 def _sized(sizes: tuple[int, ...], binding: Binding | None) -> tuple[int, ...]:
     return sizes if binding is None else tuple(map(binding.size, sizes))
+
+
+def _placeholder(kind: TensorType, binding: Binding | None) -> torch.Tensor:
+    """Carries an edge whose values nothing reads, and so needs no memory."""
+    return torch.empty((), dtype=kind.dtype, device=kind.device).expand(_sized(kind.shape, binding)).data
 
 
 def _returning(lowered: Lowered, extras: Sequence[Value], as_is: set[Value]) -> Lowered:
@@ -155,12 +172,9 @@ class _Piece:
         self._types = [owner.pending.tangent_type(edge) for edge in piece.outputs]
 
     def results(self, outputs: list[Any], binding: Binding | None) -> tuple[torch.Tensor, ...]:
-        """An edge that only leads to a later piece needs a tensor to carry it, but no memory."""
         positions = self.owner.pending.results
         return tuple(
-            outputs[positions[edge]].detach()
-            if edge in positions
-            else torch.empty((), dtype=kind.dtype, device=kind.device).expand(_sized(kind.shape, binding)).data
+            outputs[positions[edge]].detach() if edge in positions else _placeholder(kind, binding)
             for edge, kind in zip(self.piece.outputs, self._types, strict=True)
         )
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -10,8 +13,9 @@ from lockstep import torch_private
 from lockstep.graph import randomness
 from lockstep.lower import history
 from lockstep.lower.history import Edge, Piece
+from lockstep.lower.pairs import as_real
 from lockstep.lower.pending import PendingBackward
-from lockstep.trace.ir import Number, Trace
+from lockstep.trace.ir import Call, Number, Trace
 
 
 class RepeatableCall:
@@ -39,18 +43,17 @@ class RepeatableCall:
         return [torch_private.version_of(tensor) for tensor in kept if not tensor.is_inference()]
 
     def backward(self, piece: Piece, tangents: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
-        if self.trace.grads or self._versions() != self.versions:
-            cause = "it also uses `.grad`" if self.trace.grads else "one of its inputs has since been modified in place"
+        if self._versions() != self.versions:
             raise RuntimeError(
-                f"This backward has to repeat a compiled forward in eager, and can't, because {cause}. "
-                "Run that forward under lockstep.disable."
+                "This backward has to repeat a compiled forward in eager, and can't, because one of its inputs has "
+                "since been modified in place. Run that forward under lockstep.disable."
             )
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), randomness.preserved():
             randomness.restore(self.random_state)
             tensors = [self._as_it_was(position) for position in range(len(self.tensors))]
             leaves = {edge: history.edge_of(tensors[position]) for edge, position in self.pending.leaves.items()}
-            replay = history.LoggingReplay(self.trace, tensors, self.numbers)
+            replay = _ConfinedReplay(self.trace, tensors, self.numbers)
             replay.run()
 
         def real(edge: Edge) -> Edge:
@@ -65,5 +68,46 @@ class RepeatableCall:
         if position not in self.before:
             return tensor.view_as(tensor)
         copy = tensor.clone()
-        copy.data.copy_(self.before[position].as_strided(tensor.shape, tensor.stride()))
+        values = as_real(copy.data)
+        values.copy_(self.before[position].as_strided(values.shape, as_real(tensor).stride()))
         return copy
+
+
+class _ConfinedReplay(history.LoggingReplay):
+    """The trace's own backward must not reach the real leaves again, so it accumulates into the replay's inputs."""
+
+    def __init__(self, trace: Trace, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> None:
+        super().__init__(trace, tensors, numbers)
+        self._inputs = {history.edge_of(tensor): tensor for tensor in tensors if tensor.requires_grad}
+        for var, grad in trace.grads.items():
+            self.values[var].grad = None if grad is None else self.values[grad]
+
+    def call(self, node: Call) -> Any:
+        return super().call(replace(node, target=self._backward) if node.target is torch.autograd.backward else node)
+
+    def _backward(
+        self,
+        tensors: Any,
+        grad_tensors: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        grad_variables: Any = None,
+        inputs: Any = None,
+    ) -> None:
+        if inputs is None:
+            edges = list(map(history.edge_of, _listed(tensors)))
+            ends = [*edges, *history.ends([edge for edge in edges if edge not in self._inputs], self._inputs)]
+            inputs = [*self._inputs.values(), *(node.variable for node, _ in ends if history.is_leaf(node))]
+        targets = list(dict.fromkeys(_listed(inputs)))
+        tangents = grad_variables if grad_tensors is None else grad_tensors
+        grads = torch.autograd.grad(tensors, targets, tangents, retain_graph, create_graph, allow_unused=True)
+        with warnings.catch_warnings(action="ignore"):  # of reading `.grad` from a tensor that is not a leaf
+            for tensor, grad in zip(targets, grads, strict=True):
+                if grad is not None and tensor.grad is None:
+                    tensor.grad = torch.empty_like(tensor).copy_(grad)
+                elif grad is not None:
+                    tensor.grad = tensor.grad + grad if create_graph else tensor.grad.add_(grad)
+
+
+def _listed(tensors: Any) -> list[Any]:
+    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
