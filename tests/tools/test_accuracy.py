@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from tools.faults import plant
 
+from lockstep.fuse import chunks
 from lockstep.tools.bench.accuracy import AccuracyCheck
 from lockstep.tools.bench.job import Job, Mode
 from lockstep.tools.bench.workloads import select
@@ -18,6 +20,18 @@ def net():
         logits = model(batch[0])
         return nn.functional.cross_entropy(logits, batch[1], reduction="none"), logits
     return {"model": model, "loss": loss, "batch": lambda: (torch.randn(64, 8), torch.randint(4, (64,))), "clip": 1.0}
+
+def varying():
+    sizes = iter([64] * 4 + list(range(30, 90)))
+    return net() | {"batch": lambda: (torch.randn(rows := next(sizes), 8), torch.randint(4, (rows,)))}
+
+def tagger():
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 300, bias=False))
+    def loss(model, batch):
+        logits = model(batch[0])
+        return nn.functional.cross_entropy(logits, batch[1]), logits
+    labels = torch.randint(300, (64,)).masked_fill(torch.arange(64) % 3 == 0, -100)
+    return {"model": model, "loss": loss, "batch": lambda: (torch.randn(64, 8), labels)}
 
 def noisy():
     return net() | {"loss": lambda model, batch: model(batch[0]).mean() + torch.rand((), dtype=batch[0].dtype)}
@@ -77,3 +91,25 @@ def test_a_wrong_output_is_named(check):
 def test_a_step_that_float64_does_not_follow_is_not_passed(check):
     with pytest.raises(UsageError, match="there is no reference"):
         check("eager", "noisy").measure()
+
+
+def test_a_fault_in_chunking_the_timed_step_is_found(check, monkeypatch):
+    """Only a step that drops its logits can take them in chunks, so the variant that returns them has no such fault."""
+    monkeypatch.setattr(chunks, "_FEWEST_ROWS", 16)
+    monkeypatch.setattr(chunks, "_FEWEST_ELEMENTS", 1)
+    assert check("lockstep:fuse", "tagger").measure().passed
+    planted = []
+
+    def from_the_first_rows(node, part, start, small, sound=chunks._product_part):
+        planted.append(start)
+        return sound(node, part, start if node.live.summed or node.out.value not in small else 0, small)
+
+    monkeypatch.setattr(chunks, "_product_part", from_the_first_rows)
+    found = check("lockstep:fuse", "tagger").measure()
+    assert any(planted) and (found.passed, found.ran_compiled) == (False, True)
+
+
+def test_a_fault_for_symbolic_sizes_is_found(check, monkeypatch):
+    plant(monkeypatch, "gelu_backward", only_symbolic=True)
+    found = check("lockstep:fuse", "varying").measure()
+    assert (found.passed, found.ran_compiled) == (False, True)

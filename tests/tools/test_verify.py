@@ -7,12 +7,12 @@ import tempfile
 
 import pytest
 import torch
+from tools.faults import plant
 from torch import nn
 
 import lockstep
 from lockstep import CannotVerify, Mismatch, backends
 from lockstep.lower.recorder import Recorder
-from lockstep.passes import decompose
 from lockstep.tools.verify import check
 
 
@@ -100,15 +100,10 @@ def test_rounding_under_autocast_is_no_mismatch():
 
 @pytest.mark.parametrize("operator", ["tanh", "tanh_backward"])
 def test_a_wrong_kernel_is_found_with_its_line_and_a_script(monkeypatch, operator):
-    def rule_for(node, sound=decompose.rule_for):
-        if node.op.overloadpacket.__name__ != operator:
-            return sound(node)
-        return lambda *args: sound(node)(*args) * 1.01
-
     step, batch, model = training()
     weights = copy.deepcopy(model.state_dict())
     with monkeypatch.context() as patch:
-        patch.setattr(decompose, "rule_for", rule_for)
+        plant(patch, operator)
         found = mismatch_of(step, *batch)
         with pytest.raises(Mismatch):
             runpy.run_path(found.script)
@@ -130,6 +125,39 @@ def test_a_fault_in_lowering_is_told_from_one_in_a_kernel(monkeypatch):
     assert (found.stage, found.kernel, (found.where.file, found.where.line)) == ("lower", None, planted_line())
     with pytest.raises(Mismatch):
         runpy.run_path(found.script)
+
+
+@pytest.mark.parametrize("only_symbolic", [True, False])
+def test_the_program_with_symbolic_sizes_is_the_one_checked(monkeypatch, only_symbolic):
+    model = Net().eval()
+    step = lockstep.compile(lambda x: model(x).sum(0).detach() / len(x))
+    with monkeypatch.context() as patch:
+        plant(patch, "tanh", only_symbolic)
+        for rows in (5, 6, 7):
+            step(torch.randn(rows, 8))
+        found = mismatch_of(step, torch.randn(40, 8))
+        with pytest.raises(Mismatch):
+            runpy.run_path(found.script)
+    assert (found.stage, (found.where.file, found.where.line)) == ("fuse", planted_line())
+    assert mismatch_of(step, torch.randn(9, 8)).stage == "fuse"  # the fault is still in the program that the step has
+    lockstep.reset()
+    assert lockstep.verify(step, torch.randn(9, 8)).kernels
+
+
+def test_a_plain_step_around_a_compiled_model_is_checked_with_its_backward(monkeypatch):
+    model = lockstep.compile(Net())
+
+    def step(x):
+        model.zero_grad()
+        model(x).square().mean().backward()
+
+    with monkeypatch.context() as patch:
+        plant(patch, "tanh_backward")
+        for _ in range(2):
+            step(torch.randn(32, 8))
+    assert mismatch_of(step, torch.randn(32, 8)).stage == "fuse"
+    lockstep.reset()
+    assert lockstep.verify(step, torch.randn(32, 8)).kernels
 
 
 def test_a_stale_number_from_capture_is_found(monkeypatch):

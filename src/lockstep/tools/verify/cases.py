@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -35,12 +36,13 @@ from lockstep.trace.replay import Replay
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """`tensors` are the case's own, and are never written."""
+    """`tensors` are the case's own, and are never written. With `backward`, runs also differentiate their results."""
 
     trace: Trace
     tensors: Sequence[torch.Tensor]
     numbers: Sequence[Number]
     random: RandomState
+    backward: bool = False
 
     @staticmethod
     def of(trace: Trace, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> Case:
@@ -61,7 +63,7 @@ class Case:
     def differs_on(self, program: Program) -> bool:
         tensors = self.begin()
         try:
-            state = _state(tensors, program(tensors, self.numbers))
+            state = self._state(tensors, program(tensors, self.numbers))
             return bool(compare.differences(*self._reference, state))
         except Rerun:  # these inputs take another branch, and another program ran them
             return False
@@ -69,9 +71,32 @@ class Case:
     @cached_property
     def _reference(self) -> tuple[compare.State, compare.State, compare.State]:
         def replay(tensors: list[torch.Tensor]) -> compare.State:
-            return _state(tensors, Replay(self.trace, tensors, self.numbers).run())
+            return self._state(tensors, Replay(self.trace, tensors, self.numbers).run())
 
-        return _state(self.begin(), []), replay(self.begin()), replay(self.begin(perturbed=True))
+        return self._state(self.begin(), []), replay(self.begin()), replay(self.begin(perturbed=True))
+
+    def _state(self, tensors: Sequence[torch.Tensor], outputs: Sequence[Any]) -> compare.State:
+        for output in outputs if self.backward else ():
+            if isinstance(output, torch.Tensor) and output.requires_grad:
+                with suppress(RuntimeError):  # the trace's own backward has freed this history
+                    output.backward(torch.arange(output.numel()).cos().view(output.shape).to(output), retain_graph=True)
+        return snapshot.observe({"inputs": list(tensors), "outputs": list(outputs)} | snapshot.generators())
+
+    def retyped(self) -> Case:
+        """The case as if its trace had been recorded on these inputs, whose sizes and numbers may be others."""
+        replay = _Retyping(self.trace, self.begin(), self.numbers)
+        replay.run()
+        trace, new = self.trace, replay.renamed.resolve
+        trace = replace(
+            trace,
+            tensors=new(trace.tensors),
+            numbers=new(trace.numbers),
+            grads={new(var): new(grad) for var, grad in trace.grads.items()},
+            nodes=tuple(replay.nodes),
+            outputs=new(trace.outputs),
+            varying={new(var): dims for var, dims in trace.varying.items()},
+        )
+        return replace(self, trace=trace)
 
     def window(self, start: int, stop: int) -> Case:
         """Nodes `start` to `stop` alone. What they read becomes an input, and what later nodes read an output."""
@@ -101,17 +126,36 @@ class Case:
                 kept.append(Call(torch.Tensor.detach, (result,), {}, detached, Mode(grad=True), nodes[stop - 1].where))
                 result = detached
             outputs.append(result)
-        trace = Trace(tuple(tensors), tuple(numbers), grads, tuple(kept), tuple(outputs))
+        varying = {var: dims for var, dims in self.trace.varying.items() if var in tensors}
+        trace = Trace(tuple(tensors), tuple(numbers), grads, tuple(kept), tuple(outputs), varying)
         return Case.of(trace, list(tensors.values()), [values[var] for var in numbers])
+
+
+class _Retyping(Replay):
+    """Writes the nodes again, with variables that describe this run's values. `renamed` maps the old ones to those."""
+
+    def __init__(self, trace: Trace, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> None:
+        super().__init__(trace, tensors, numbers)
+        self.renamed = Replay(trace, [*map(self._describe, trace.tensors)], [*map(self._describe, trace.numbers)])
+        self.nodes: list[Node] = []
+
+    def _describe(self, var: Var) -> Any:
+        value = self.values[var]
+        return TensorVar(var.id, TensorType.of(value)) if isinstance(var, TensorVar) else NumberVar(var.id, value)
+
+    def step(self, node: Node) -> None:
+        super().step(node)
+        for var in _results([node]):
+            self.renamed.values.setdefault(var, self._describe(var))
+        parts = {field.name: self.renamed.resolve(getattr(node, field.name)) for field in fields(node)}
+        if isinstance(node, Call):
+            parts["kwargs"] = {name: self.renamed.resolve(value) for name, value in node.kwargs.items()}
+        self.nodes.append(replace(node, **parts))
 
 
 def autocast_dtype(traces: Sequence[Trace]) -> torch.dtype | None:
     calls = (node for trace in traces for node in trace.nodes if isinstance(node, Call))
     return next((dtype for call in calls for _, dtype in call.mode.autocast), None)
-
-
-def _state(tensors: Sequence[torch.Tensor], outputs: Sequence[Any]) -> compare.State:
-    return snapshot.observe({"inputs": list(tensors), "outputs": list(outputs)} | snapshot.generators())
 
 
 def _copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -21,26 +21,36 @@ from lockstep.tools.verify.cases import Case
 from lockstep.tools.verify.errors import Mismatch
 from lockstep.trace.ir import Backend, Call, Program, Trace
 
+ProgramCall = tuple[Case, Program, Backend]
 
-def locate(differences: list[str], calls: Sequence[tuple[Case, Program]], backend: Backend) -> Mismatch | None:
+
+def locate(differences: list[str], calls: Sequence[ProgramCall]) -> Mismatch | None:
     """`calls` are the programs that the compiled step ran. None means that each of them does what its trace says."""
-    for case, program in calls:
-        if not case.differs_on(program):
+    aten = backends.resolve("aten")
+    for case, program, backend in calls:
+        if not case.differs_on(program) and not (case := replace(case, backward=True)).differs_on(program):
             continue
-        if backend not in (backends.resolve("aten"), backends.resolve("fuse")):
-            return Mismatch(differences, "backend", where=_place(case, _narrowest_window(case, backend)))
-        if case.differs_on(backends.resolve("aten")(case.trace)):
-            stage, name, kernel = "lower", "aten", None
-        else:
-            stage, name, kernel = "fuse", "fuse", _first_wrong_kernel(case)
-        window = _narrowest_window(case, _fuse_afresh if name == "fuse" else backends.resolve(name))
-        return Mismatch(differences, stage, kernel, _place(case, window), script.write(case.window(*window), name))
+        is_own = backend in (aten, backends.resolve("fuse"))
+        stage = "backend" if not is_own else "lower" if case.differs_on(aten(case.trace)) else "fuse"
+        if case.backward:  # a window would cut the history that shows it
+            return Mismatch(differences, stage, where=case.trace.nodes[0].where)
+        backend = {"lower": aten, "fuse": _fuse_afresh}.get(stage, backend)
+        case = case.retyped()
+        fixed = replace(case, trace=replace(case.trace, varying={}))
+        if case.trace.varying and fixed.differs_on(backend(fixed.trace)):
+            case = fixed
+        window = _narrowest_window(case, backend)
+        if not is_own:
+            return Mismatch(differences, stage, where=_place(case, window))
+        kernel = _first_wrong_kernel(case) if stage == "fuse" else None
+        path = script.write(case.window(*window), "aten" if stage == "lower" else "fuse")
+        return Mismatch(differences, stage, kernel, _place(case, window), path)
     return None
 
 
 def _fuse_afresh(trace: Trace) -> Program:
     """A program from the disk cache has no lowered graph to compare with, and trial windows don't belong there."""
-    return pipeline.compile_trace(replace(trace, varying={}), pipeline.compile_for_device)
+    return pipeline.compile_trace(trace, pipeline.compile_for_device)
 
 
 def _place(case: Case, window: tuple[int, int]) -> Location:
@@ -59,6 +69,8 @@ def _narrowest_window(case: Case, backend: Backend) -> tuple[int, int]:
             return False
 
     stop = _bisect(lambda stop: shows(0, stop), shown=len(case.trace.nodes), hidden=0)
+    if case.trace.varying:  # the trace doesn't say which sizes of an intermediate value vary
+        return 0, stop
     return _bisect(lambda start: shows(start, stop), shown=0, hidden=stop), stop
 
 

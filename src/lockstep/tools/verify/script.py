@@ -31,7 +31,7 @@ def step({parameters}):
 
 
 [{parameters}] = torch.load(pathlib.Path(__file__).with_name("inputs.pt"))
-{grads}lockstep.verify(lockstep.compile(step, backend={backend!r}), {parameters})
+{grads}lockstep.verify(lockstep.compile(step, backend={backend!r}{options}), {parameters})
 '''
 
 
@@ -43,6 +43,7 @@ def write(case: Case, backend: str) -> Path:
         imports="\n".join(f"import {module}" for module in sorted(printer.modules) if not module.startswith("torch")),
         parameters=", ".join(map(printer.expression, (*trace.tensors, *trace.numbers))) or "_",
         body=body,
+        options=", dynamic=True" if trace.varying else "",
         grads="".join(f"t{var.id}.grad = t{grad.id}\n" for var, grad in trace.grads.items() if grad is not None),
     )
     folder = Path(tempfile.mkdtemp(prefix="lockstep-mismatch-"))
