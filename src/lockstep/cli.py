@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import io
-import math
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 from lockstep.tools.usage import UsageError, require
 
 _EXIT_CODES = {"passed": 0, "failed": 1, "bad input": 2, "interrupted": 130}
+_LARGEST = {int: 10**9, float: 2 * 10**6}  # the system can't wait for more than 2**31 milliseconds
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,6 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"lockstep {options.command}: {error}", file=sys.stderr)
         return _EXIT_CODES["bad input"]
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"lockstep {options.command}: can't use {error.filename}: {error.strerror}", file=sys.stderr)
+        return _EXIT_CODES["bad input"]
     except KeyboardInterrupt:
         return _EXIT_CODES["interrupted"]
 
@@ -47,7 +52,9 @@ def _converge_options(parser: argparse.ArgumentParser) -> None:
         help="language modelling or classification (default: pretrain)",
     )
     add("--model", metavar="NAME", default="small-bert", help="a Hugging Face name or folder (default: small-bert)")
-    add("--data", metavar="PATH", type=Path, help="text, CSV, TSV or JSON Lines (default: Python's documentation)")
+    add(
+        "--data", metavar="PATH", type=Path, help="text, CSV, TSV, JSON or JSON Lines (default: Python's documentation)"
+    )
     add("--text-column", metavar="NAME", help="the column with the text (default: found by its name)")
     add("--label-column", metavar="NAME", help="the column with the label (default: found by its name)")
     add("--steps", metavar="N", type=_above_zero(int), default=500, help="training steps (default: 500)")
@@ -149,8 +156,8 @@ def _shared_options(parser: argparse.ArgumentParser, backend_help: str) -> None:
 def _above_zero(kind: type[int] | type[float]) -> Callable[[str], float]:
     def number(text: str) -> float:
         value = kind(text)
-        if not 0 < value < math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not a number above zero")
+        if not 0 < value <= _LARGEST[kind]:
+            raise argparse.ArgumentTypeError(f"{text} is not a number above zero and at most {_LARGEST[kind]:,}")
         return value
 
     number.__name__ = kind.__name__  # argparse names the type in its message

@@ -130,3 +130,10 @@ def test_bad_input_is_refused_before_anything_runs(tmp_path, monkeypatch, capsys
     assert main(["bench", *options]) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("seconds", ["1e12", "inf", "nan", "0"])
+def test_a_time_limit_that_cannot_be_kept_is_refused(capsys, seconds):
+    with pytest.raises(SystemExit) as stop:
+        main(["bench", "--timeout", seconds])
+    assert stop.value.code == 2 and "above zero and at most 2,000,000" in capsys.readouterr().err

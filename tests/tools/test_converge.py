@@ -7,6 +7,8 @@ import re
 import signal
 
 import pytest
+import safetensors.torch
+import torch
 import transformers
 
 import lockstep
@@ -169,6 +171,7 @@ def test_a_users_text_stays_text(converge, tmp_path, capsys):
     [
         (["--steps", "2"], "--steps must be at least 4"),
         (["--data", "absent.csv"], "absent.csv does not exist"),
+        (["--data", "x" * 300], "File name too long"),
         (["--text-column", "a"], "Give it with --data"),
         (["--backend", "fast"], "'fast'"),
         (["--device", "abacus"], "--device abacus can't be used"),
@@ -180,6 +183,26 @@ def test_bad_input_gets_one_line_and_writes_nothing(converge, tmp_path, capsys, 
     assert main(["converge", "--steps", "4", *options]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize("damage", ["pointer", "cut short", "empty"])
+def test_unreadable_weights_are_named(converge, tmp_path, capsys, name, damage):
+    path = tmp_path / "bert" / name
+    (torch.save if name.endswith(".bin") else safetensors.torch.save_file)({"weight": torch.ones(999)}, path)
+    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 4000\n"
+    path.write_bytes({"pointer": pointer, "cut short": path.read_bytes()[:-900], "empty": b""}[damage])
+    assert main(["converge", "--model", "bert", "--data", "data.csv"]) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert (f"{name} is a Git LFS pointer" if damage == "pointer" else "download it again") in message
+
+
+@pytest.mark.parametrize("obstacle", ["result.json", "report.html", "result.json.partial"])
+def test_an_output_that_cannot_be_written_stops_it_before_training(converge, tmp_path, capsys, obstacle):
+    (tmp_path / "out" / obstacle).mkdir(parents=True)
+    assert main(["converge", "--model", "bert", "--data", "data.csv", "--out", "out"]) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert f"can't write out/{obstacle.removesuffix('.partial')}" in message
 
 
 def test_a_missing_extra_is_named(monkeypatch, capsys):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import tracemalloc
 
 import pytest
@@ -20,6 +21,7 @@ JSON_LINES = (
     '{"text": "Good, caf\\u00e9", "label": "pos"}\n\n{"Label": "neg", "text": "A \\"dud\\""}\n'
     '{"text": "fine; ok", "label": "pos", "extra": [1]}\n{"text": "dull", "label": "neg"}'
 )
+ARRAY = json.dumps([{"text": text, "label": label} for text, label in ROWS], indent=2, ensure_ascii=False)
 
 
 def read(folder, name, content, labelled=True, **options):
@@ -54,6 +56,11 @@ SAVED_FORMS = {
     "plain.jsonl": JSON_LINES,
     "marked.json": JSON_LINES.encode("utf-8-sig"),
     "no-extension": JSON_LINES,
+    "array.json": ARRAY,
+    "array-on-one-line.json": json.dumps(json.loads(ARRAY)),
+    "array-from-windows.json": ("\r\n" + ARRAY.replace("\n", "\r\n")).encode("utf-16"),
+    "array.txt": ARRAY,
+    "long-records.json": ARRAY.replace('"label"', f'"notes": "{"], " * 40_000}", "label"'),
 }
 
 
@@ -93,6 +100,10 @@ def test_columns_are_chosen_by_name(tmp_path):
 
 def test_one_column_needs_no_quotes_around_commas(tmp_path):
     assert read(tmp_path, "t.csv", 'text\na, b\n"c, d"\n', labelled=False).texts == ["a, b", "c, d"]
+
+
+def test_an_array_of_strings_is_unlabelled_text(tmp_path):
+    assert read(tmp_path, "t.json", '["a, b", "c"]', labelled=False).texts == ["a, b", "c"]
 
 
 def test_running_text_keeps_every_word(tmp_path):
@@ -136,7 +147,14 @@ BAD_FILES = [
     ("t.jsonl", '{"text": "a", "label": 1}\n{"body": "b", "label": 0}\n', "line 2: no column is called 'text'"),
     ("t.jsonl", '{"text": "a", "label": [1, 2]}\n', "line 1: 'label' holds a list"),
     ("t.jsonl", '{"text": "a", "label": NaN}\n', "line 1: this row has text but no label, only 'nan'"),
-    ("t.json", '[{"text": "a", "label": 1}]', "line 1: this is not an object"),
+    ("t.json", '[{"text": "a", "label": 1},\n["b", 0]]', "line 2: this is not an object"),
+    ("t.json", ARRAY.replace('"neg"', "null"), "line 6: this row has text but no label"),
+    ("t.json", ARRAY.replace('"dull"', "dull"), "line 15: this is not valid JSON"),
+    ("t.json", ARRAY.replace("},", "}"), "line 6: a comma or ] is missing"),
+    ("t.json", ARRAY[:-2], "line 17: the array is not closed"),
+    ("t.json", ARRAY + "\n" + ARRAY, "line 19: there is more after the end"),
+    ("t.json", "[ ]", "has no text to"),
+    ("t.txt", "version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
 ]
 
 
@@ -146,11 +164,14 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(tmp_path, name, content, 
         read(tmp_path, name, content)
 
 
-@pytest.mark.parametrize("name", ["rows.csv", "one-line.txt"])
+@pytest.mark.parametrize("name", ["rows.csv", "one-line.txt", "array.json"])
 def test_a_large_file_is_streamed_and_sampled_throughout(tmp_path, name):
     rows = (f"{i} {'word ' * 400},{i % 2}" for i in range(10_000))
     path = tmp_path / name
-    path.write_text("text,label\n" + ("\n" if name == "rows.csv" else " ").join(rows))
+    if name == "array.json":
+        path.write_text(json.dumps([{"text": row} for row in rows]))
+    else:
+        path.write_text("text,label\n" + ("\n" if name == "rows.csv" else " ").join(rows))
     tracemalloc.start()
     examples = read_examples(path, labelled=False, most=100)
     peak = tracemalloc.get_traced_memory()[1]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import platform
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -17,19 +18,41 @@ import torch
 from lockstep.tools.usage import UsageError
 
 FORMAT = 1
+_FILES = ("result.json", "report.html")
 _PACKAGES = {"lockstep": "torch-lockstep", "llvmlite": "llvmlite", "transformers": "transformers", "timm": "timm"}
 
 
-def output_folder(asked: Path | None, command: str) -> Path:
-    """Create the folder now, so that no run is lost for want of a place to put it."""
+def output_folder(asked: Path | None, command: str, files: Sequence[str] = _FILES) -> Path:
+    """Create the folder and try writing there now, so that no run is lost for want of a place to put it."""
     folder = asked or Path("runs", f"{command}-{datetime.now():%Y%m%d-%H%M%S}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"can't make the output folder {folder}: {error.strerror}") from error
-    if not os.access(folder, os.W_OK):
-        raise UsageError(f"can't write in the output folder {folder}")
+    for name in files:
+        require_writable(folder / name)
     return folder
+
+
+def require_writable(path: Path) -> None:
+    """Permissions don't tell: root has them all, and a disk may be full or read-only."""
+    if path.is_dir():
+        raise UsageError(f"can't write {path}: it is a folder")
+    with _writing(path) as partial:
+        partial.write_text("\n")
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    """Gives a temporary name beside `path`."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        yield partial
+    except OSError as error:
+        raise UsageError(f"can't write {path}: {error.strerror}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def header(command: str, seed: int, device: torch.device) -> dict[str, Any]:
@@ -56,9 +79,9 @@ def write_result(folder: Path, result: dict[str, Any]) -> None:
 
 def write_whole(path: Path, text: str) -> None:
     """Replace the file in one move, so that an interruption leaves the old text or the new."""
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-    partial.replace(path)
+    with _writing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+        partial.replace(path)
 
 
 def _finite(value: Any) -> Any:

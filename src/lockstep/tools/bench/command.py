@@ -42,10 +42,10 @@ def bench(settings: Settings, out: Path | None) -> str:
     sources = workloads.select(settings.targets, settings.only)
     models = [source.name for source in sources]
     accuracy = settings.accuracy or (expected is not None and expected.gates_accuracy(models, mode))
-    caches = settings.rival_cache and results.output_folder(settings.rival_cache, "bench")
+    caches = settings.rival_cache and results.output_folder(settings.rival_cache, "bench", ["cache"])
     plan = schedule.Plan((runners.EAGER, *rivals), mode, settings.rounds, settings.timeout, accuracy, caches)
     folder = results.output_folder(out, "bench")
-    logs = results.output_folder(folder / "logs", "bench")
+    logs = results.output_folder(folder / "logs", "bench", ["eager.log"])
 
     result = results.header("bench", workloads.SEED, device)
     result["settings"] = asdict(mode) | {
@@ -85,12 +85,11 @@ def _expected(settings: Settings, rivals: Sequence[str]) -> gate.Expected | None
         return None
     if not any(map(runners.is_lockstep, rivals)):
         raise UsageError("--expected gates Lockstep's figures, and no --backend is one of Lockstep's")
-    if path.exists():
-        return gate.read(path)
-    if not settings.update:
+    if not (settings.update or path.exists()):
         raise UsageError(f"{path} does not exist. Create it with --update")
-    results.output_folder(path.parent, "bench")
-    return gate.new_file()
+    if settings.update:
+        results.output_folder(path.parent, "bench", [path.name])
+    return gate.read(path) if path.exists() else gate.new_file()
 
 
 def _findings(rows: Sequence[Row], expected: gate.Expected | None, mode: Mode, finished: bool) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import transformers
 from lockstep.tools.converge import vocabulary
 from lockstep.tools.converge.settings import SMALL_BERT
 from lockstep.tools.data.examples import Examples
+from lockstep.tools.data.text_file import LFS_POINTER, LFS_REMEDY
 from lockstep.tools.usage import UsageError, describe
 
 MASKED, CAUSAL, CLASSIFY = "masked language modelling", "causal language modelling", "classification"
@@ -39,11 +41,27 @@ def load_model(name: str, examples: Examples) -> Model:
     transformers.logging.disable_progress_bar()
     try:
         return _load(name, examples)
-    except (OSError, ValueError, ImportError) as error:
-        raise UsageError(
-            f"can't load --model {name} ({describe(error)}). "
-            f"Give {SMALL_BERT}, or a Hugging Face text model's name or folder"
-        ) from error
+    except UsageError:
+        raise
+    except Exception as error:  # each format's reader has errors of its own, and some are plain Exceptions
+        raise _unusable(name, error, f"Give {SMALL_BERT}, or a Hugging Face text model's name or folder") from error
+
+
+def _unusable(name: str, error: Exception, remedy: str) -> UsageError:
+    if pointers := _pointers(Path(name)):
+        remedy = f"{pointers[0]} is {LFS_REMEDY}"
+    return UsageError(f"can't load --model {name} ({describe(error):.200}). {remedy}")
+
+
+def _pointers(folder: Path) -> list[Path]:
+    """The model's files that a clone without Git LFS has left as pointers."""
+    found = []
+    for pattern in ("config.json", *_WEIGHT_FILES, *_TOKENIZER_FILES):
+        with suppress(OSError):
+            for path in sorted(folder.glob(pattern)):
+                with path.open("rb") as stream:
+                    found += [path] if stream.read(len(LFS_POINTER)) == LFS_POINTER else []
+    return found
 
 
 def _load(name: str, examples: Examples) -> Model:
@@ -70,9 +88,12 @@ def _load(name: str, examples: Examples) -> Model:
     head = getattr(transformers, _HEADS[objective])
     pretrained = not built_in and _has(name, _WEIGHT_FILES)
     if pretrained:
-        module = head.from_pretrained(
-            name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, trust_remote_code=False
-        )
+        try:
+            module = head.from_pretrained(
+                name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, trust_remote_code=False
+            )
+        except Exception as error:
+            raise _unusable(name, error, "If its file of weights was cut short, download it again") from error
     else:
         module = head.from_config(config, dtype=torch.float32, trust_remote_code=False)
         notes += [] if built_in else [f"{name} has no weights, so training starts from random ones."]

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from lockstep.tools.data.records import Column, Record, read_json_lines, read_table
+from lockstep.tools.data.json_values import opening
+from lockstep.tools.data.records import Column, Record, read_json, read_table
 from lockstep.tools.data.text_file import WINDOWS, TextFile
 from lockstep.tools.usage import UsageError
 
@@ -103,12 +104,12 @@ def _records(file: TextFile, columns: list[Column], needs_columns: bool) -> Iter
     if suffix in (".csv", ".tsv", ".tab"):
         return read_table(file, columns)
     if suffix in (".jsonl", ".ndjson", ".json"):
-        return read_json_lines(file, columns)
+        return read_json(file, columns)
     if not needs_columns:
         return ((0, [passage]) for passage in passages(file.lines(_LONGEST_TEXT - _PASSAGE)))
     # Excel's "Unicode Text" is a table in a .txt file.
-    start = next((line.strip() for line in file.lines(_PASSAGE) if line.strip()), "")
-    return read_json_lines(file, columns) if start.startswith("{") else read_table(file, columns)
+    is_json = opening(file).startswith(("{", "[{"))
+    return read_json(file, columns) if is_json else read_table(file, columns)
 
 
 def _class_key(file: TextFile, line: int, label: str, spellings: dict[str, str]) -> str:

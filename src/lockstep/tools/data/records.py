@@ -1,14 +1,14 @@
-"""Streams chosen columns out of CSV, TSV and JSON Lines files."""
+"""Streams chosen columns out of CSV, TSV and JSON files."""
 
 from __future__ import annotations
 
 import csv
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from lockstep.tools.data.json_values import FORMS, json_values
 from lockstep.tools.data.text_file import TextFile
 from lockstep.tools.usage import UsageError
 
@@ -55,18 +55,15 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 
-def read_json_lines(file: TextFile, columns: Sequence[Column]) -> Iterator[Record]:
+def read_json(file: TextFile, columns: Sequence[Column]) -> Iterator[Record]:
+    """Where only the text is wanted, a record may be that string alone."""
     chosen: list[Column] = []
-    for line, text in enumerate(file.lines(), 1):
-        if not text.strip():
+    for line, record in json_values(file):
+        if isinstance(record, str) and len(columns) == 1:
+            yield line, [record.strip()]
             continue
-        try:
-            record = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
-            raise UsageError.at(file.path, line, f"{cause}. JSON Lines has one whole object on each line") from error
         if not isinstance(record, dict):
-            raise UsageError.at(file.path, line, "this is not an object. JSON Lines has one object on each line")
+            raise UsageError.at(file.path, line, f"this is not an object. {FORMS}")
         keys = list(record)
         found = [keys[column.locate(file, line, keys)] for column in chosen or columns]
         # The first record settles the names, so that a later one can't be read from some other field.

@@ -19,7 +19,10 @@ _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it is tried f
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
+LFS_POINTER = b"version https://git-lfs."
+LFS_REMEDY = "a Git LFS pointer, and not the file itself. Fetch it with `git lfs pull`"
 _CONTAINERS = {
+    LFS_POINTER: LFS_REMEDY,
     b"PK\x03\x04": "a workbook or a zip archive. Save or unpack it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV",
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
