@@ -26,6 +26,10 @@ class EagerRaises(Exception):
     """The case is not valid input, so there is nothing to compare."""
 
 
+class OverLimit(AssertionError):
+    """Some values are further from eager's than rounding is allowed to take them."""
+
+
 def tensors_in(nested):
     found = []
     for leaf in _pytree.tree_leaves(nested):
@@ -118,7 +122,7 @@ def require_same_values(name, actual, expected, exact):
                 wrong &= ~(finite & ((actual - truth).abs() <= limit))
     if wrong.any():
         at = tuple(wrong.nonzero()[0].tolist())
-        raise AssertionError(
+        raise OverLimit(
             f"{name} differs in {int(wrong.sum())} of {wrong.numel()} elements: "
             f"{actual[at].item()} at {at} where eager has {expected[at].item()}"
         )

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 from operators.against_eager import EagerRaises, compare, copied, is_plain
-from sweeps import runner
+from sweeps import close_calls, runner
 from torch.testing._internal import common_methods_invocations, common_modules
 from torch.utils import _pytree
 
@@ -49,12 +49,17 @@ def _gradients(function, args, kwargs):
     return gradients
 
 
-def _check_sample(function, args, kwargs, **options):
+def _check_sample(function, args, kwargs, *, close, **options):
     gradients = _gradients(function, args, kwargs)
     if not gradients:
         args, kwargs = _pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+    check, arguments = partial(_compare_sample, **options), (function, args, kwargs, gradients)
+    return close_calls.judge(check, arguments) if close else check(*arguments)
+
+
+def _compare_sample(*arguments, **options):
     try:
-        stats = compare(lambda *given: _step(*given), function, args, kwargs, gradients, **options)
+        stats = compare(lambda *given: _step(*given), *arguments, **options)
     except EagerRaises:
         return {"outcome": "invalid"}
     if stats.breaks or not stats.compiled:
@@ -77,7 +82,7 @@ def _check(calls, limit, seed, **options):
             if "detail" in result:
                 details.setdefault(result["outcome"], f"sample {number}: {result['detail']}")
     lockstep.reset()
-    worst = next((each for each in (*runner.FAILURES, *reversed(KINDS)) if counts[each]), "invalid")
+    worst = next((each for each in (*runner.FAILURES, "close", *reversed(KINDS)) if counts[each]), "invalid")
     return {"outcome": worst, "detail": details.get(worst, ""), "samples": counts}
 
 
@@ -157,7 +162,15 @@ def cases(dtypes=DTYPES, limit=None, seed=0, dynamic=None):
                     if dtype is torch.float32:
                         found[f"autocast/{info.name}.{mode}/{name}"] = partial(_autocast_calls, calls), False
     return {
-        name: partial(_check, calls, limit, f"{seed}{name}", undefined=undefined, dynamic=dynamic)
+        name: partial(
+            _check,
+            calls,
+            limit,
+            f"{seed}{name}",
+            close=close_calls.reason_for(name),
+            undefined=undefined,
+            dynamic=dynamic,
+        )
         for name, (calls, undefined) in found.items()
     }
 
@@ -169,7 +182,7 @@ def report(records):
         database, _, dtype = name.split("/")
         entries[database, dtype][record["outcome"]] += 1
         samples[database, dtype].update(record.get("samples", {}))
-    columns = (*KINDS, *runner.FAILURES, "invalid")
+    columns = (*KINDS, "close", *runner.FAILURES, "invalid")
     print(f"{'entries (samples)':20}", *(f"{column:>14}" for column in columns))
     for key in sorted(entries):
         print(f"{' '.join(key):20}", *(f"{f'{entries[key][each]} ({samples[key][each]})':>14}" for each in columns))
@@ -189,6 +202,9 @@ def main():
         chosen = dict(random.Random(options.seed).sample(list(chosen.items()), options.cases))
     records = runner.sweep(chosen, options)
     report(records)
+    for name, record in records.items():
+        if record["outcome"] == "close":
+            print(f"{name}: {record['detail']}. That is rounding: {close_calls.reason_for(name)}")
     runner.finish([f"{name}: {each['detail']}" for name, each in records.items() if each["outcome"] in runner.FAILURES])
 
 
