@@ -245,9 +245,14 @@ def listed(rec: Recording, iterable: Any) -> list[Any] | None:
     return None
 
 
+def members_of(rec: Recording, iterable: Any) -> list[Any] | None:
+    """Like `listed`, for the methods of sets, which pass over another set's `__iter__`."""
+    return keys_of(rec, iterable) if base_of(iterable) in (set, frozenset) else listed(rec, iterable)
+
+
 def field(rec: Recording, obj: Any, descriptor: Any) -> Any:
     """Read through a C descriptor: a slot, or a builtin type's attribute. MISSING if it is not set."""
-    key = id(obj), descriptor.__name__
+    key = _field_key(obj, descriptor)
     if key in rec.memo:
         return rec.memo[key]
     value = read_field(descriptor, obj)
@@ -264,6 +269,11 @@ def field(rec: Recording, obj: Any, descriptor: Any) -> Any:
     return value
 
 
+def _field_key(obj: Any, descriptor: Any) -> tuple[int, Any]:
+    """A subclass's slot may have the name of one of its base's fields, but an object has only one `__dict__`."""
+    return id(obj), "__dict__" if descriptor.__name__ == "__dict__" else descriptor
+
+
 _PLAIN_FIELDS = (types.FunctionType, types.MethodType, types.CellType, property, staticmethod, classmethod)
 
 
@@ -275,11 +285,15 @@ def read_field(descriptor: Any, obj: Any) -> Any:
 
 
 def attribute(rec: Recording, obj: Any, name: str) -> Any:
-    """A field of a builtin type's instance, by name."""
-    if id(obj) not in rec.outside:
-        return getattr(obj, name)
-    found = rec.memo.get((id(obj), name), MISSING)
-    return field(rec, obj, lookup(rec, type(obj), name)) if found is MISSING else found
+    """A field as a builtin type's own code reads it, whatever a subclass has put under its name."""
+    descriptor = vars(native_base(type(obj))).get(name) or lookup(rec, type(obj), name)
+    return field(rec, obj, descriptor) if id(obj) in rec.outside else descriptor.__get__(obj)
+
+
+def native_base(cls: type) -> type:
+    if not is_mutable_class(cls):
+        return cls
+    return next(base for base in cls.__mro__ if not is_mutable_class(base))
 
 
 def set_field(rec: Recording, obj: Any, descriptor: Any, value: Any = MISSING) -> None:
@@ -289,7 +303,7 @@ def set_field(rec: Recording, obj: Any, descriptor: Any, value: Any = MISSING) -
     else:
         rec.write(_set_field, obj, descriptor, value)
     if id(obj) in rec.outside:
-        rec.memo[id(obj), descriptor.__name__] = value
+        rec.memo[_field_key(obj, descriptor)] = value
 
 
 def _set_field(obj: Any, descriptor: Any, value: Any) -> None:

@@ -9,9 +9,11 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
-from lockstep.capture.contents import DICT_VIEWS, as_key, base_of, entries_of, items_of, listed
+from lockstep.capture.contents import DICT_VIEWS, as_key, base_of, entries_of, items_of, lookup
+from lockstep.capture.interpreter.decode import decode
 from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.recording import Fresh, Recording
 from lockstep.capture.registry import Break, name_of
@@ -43,15 +45,21 @@ def data(rec: Recording, value: Any, symbols: list[Symbol]) -> Any:
         return kind([pinned(rec, item) for item in items_of(rec, value)])
     if kind in DICT_VIEWS:
         return getattr(data(rec, dict(entries_of(rec, rec.unwrap(value))), symbols), DICT_VIEWS[kind])()
-    if isinstance(value, (*SCALARS, enum.Enum)) or kind.__module__ == "typing":
+    if kind.__module__ == "typing" or (isinstance(value, (*SCALARS, enum.Enum)) and _has_stock_text(rec, kind)):
         if id(value) in rec.outside:
             rec.fix(value)
         return value
-    if base_of(value) is tuple and not kind.__dictoffset__:
-        for item in listed(rec, value) or ():
+    if base_of(value) is tuple and not kind.__dictoffset__ and _has_stock_text(rec, kind):
+        for item in items_of(rec, value):
             pinned(rec, item)
         return value
     raise Break(f"a {kind.__name__} is passed to native code that can't be followed")
+
+
+def _has_stock_text(rec: Recording, kind: type) -> bool:
+    """Whether native code can turn an instance into text without calling the user's code."""
+    found = [lookup(rec, kind, name) for name in ("__str__", "__repr__", "__format__")]
+    return not any(type(each) is FunctionType and decode(each.__code__, each.__globals__).is_user for each in found)
 
 
 def pinned(rec: Recording, value: Any) -> Any:
@@ -88,7 +96,7 @@ def derive(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         value = (_before_program if early else _from_program)(rec, function, args, kwargs, value, symbols)
     except Fresh:
         _pin_all(rec, symbols)
-    if key:
+    if key and (type(value) in SCALARS or is_constant(value)):  # each call makes a list of its own
         rec.memo[key] = value, args
     return value
 

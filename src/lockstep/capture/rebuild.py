@@ -12,10 +12,9 @@ import types
 from collections import OrderedDict, deque
 from typing import Any
 
-from lockstep.capture.contents import DICT_VIEWS, base_of, read_field
+from lockstep.capture.contents import DICT_VIEWS, base_of, native_base, read_field
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.recording import Effect, Recording
-from lockstep.capture.rules.calls import native_base
 from lockstep.capture.steps import EACH, Ref, Step, call_template, underlying
 from lockstep.capture.values import SCALARS, is_constant
 
@@ -120,14 +119,10 @@ class Builder:
             return self._call(kind, value.__func__, value.__self__)
         if kind is super:
             return self._call(super, value.__thisclass__, value.__self__)
-        if kind is functools.partial:
-            return self._bind("{0}({1}, *{2}, **{3})", kind, *self._whole(value.func, value.args, value.keywords))
         if kind is types.MappingProxyType:
             return self._call(kind, underlying(value))
         if kind in DICT_VIEWS:
             return self._call(getattr(base_of(underlying(value)), DICT_VIEWS[kind]), underlying(value))
-        if kind in (staticmethod, classmethod):
-            return self._call(kind, value.__func__)
         ref = self._make_empty(value)
         self._unfilled.append(value)
         return ref
@@ -146,12 +141,16 @@ class Builder:
             return self._call(kind)
         if kind is types.FunctionType:
             return self._call(kind, value.__code__, value.__globals__, value.__name__, None, value.__closure__)
+        if kind is functools.partial:
+            return self._call(kind, print)  # any callable will do until it is filled
+        if kind in (staticmethod, classmethod):
+            return self._call(kind, value.__func__)
         if base is tuple:
             return self._call(tuple.__new__, kind, tuple(tuple.__iter__(value)))
         if issubclass(base, tuple):  # a struct sequence
             return self._call(kind, tuple(value))
         if issubclass(base, BaseException):
-            return self._call(base.__new__, kind, *value.args)
+            return self._call(base.__new__, kind, *vars(BaseException)["args"].__get__(value))
         if base in (object, types.SimpleNamespace) or base_of(value) not in (None, frozenset):
             return self._call(base.__new__, kind)
         raise Unbuildable(value)
@@ -171,8 +170,12 @@ def _contents(value: Any) -> list[tuple[Any, ...]]:
     if kind is types.CellType:
         contents = read_field(vars(kind)["cell_contents"], value)
         return [] if contents is MISSING else [("{0}.cell_contents = {1}", value, contents)]
+    if kind is functools.partial:
+        # Reading `__dict__` would create one, and a partial that has one is no longer merged into a new partial.
+        return [("{0}.__setstate__({1})", value, value.__reduce__()[2])]
     if base is deque:
-        steps.append(("{0}({1}, {2}, {3})", deque.__init__, value, tuple(deque.__iter__(value)), value.maxlen))
+        limit = read_field(vars(deque)["maxlen"], value)
+        steps.append(("{0}({1}, {2}, {3})", deque.__init__, value, tuple(deque.__iter__(value)), limit))
     elif base is list or base is set:
         steps.append(("{0}({1}, {2})", list.extend if base is list else set.update, value, tuple(base.__iter__(value))))
     elif base is dict or base is OrderedDict:
@@ -180,16 +183,17 @@ def _contents(value: Any) -> list[tuple[Any, ...]]:
     if kind is types.FunctionType:
         annotations = "__annotate__" if getattr(value, "__annotate__", None) else "__annotations__"
         steps += [(f"{{0}}.{name} = {{1}}", value, getattr(value, name)) for name in (*_FUNCTION_FIELDS, annotations)]
-    elif kind is types.SimpleNamespace:
-        return [("{0}.__dict__.update({1})", value, tuple(vars(value).items()))]
-    else:
+    elif kind not in (staticmethod, classmethod):
         fields = [each for cls in kind.__mro__ for each in vars(cls).values() if _is_slot(each)]
         fields += [vars(BaseException)[name] for name in _EXCEPTION_FIELDS if isinstance(value, BaseException)]
         stored = [(each, read_field(each, value)) for each in fields]
         steps += [
             ("{0}({1}, {2})", _Literal(each.__set__), value, held) for each, held in stored if held is not MISSING
         ]
-    if kind.__dictoffset__:
+    if issubclass(kind, types.SimpleNamespace):
+        entries = tuple(object.__getattribute__(value, "__dict__").items())
+        steps.append(("object.__getattribute__({0}, '__dict__').update({1})", value, entries))
+    elif kind.__dictoffset__:
         steps.append(("{0}({1}, '__dict__', {2})", _setter(kind), value, object.__getattribute__(value, "__dict__")))
     return steps
 

@@ -126,7 +126,7 @@ class Recording(Machine):
     def set_context(self, error: BaseException, context: BaseException | None) -> None:
         self.write(BaseException.__setattr__, error, "__context__", context)
         if id(error) in self.outside:
-            self.memo[id(error), "__context__"] = context
+            self.memo[id(error), vars(BaseException)["__context__"]] = context
 
     def value_of(self, stop: StopIteration) -> Any:
         return self.read("{0}.value", (self.outside[id(stop)],), stop.value) if id(stop) in self.outside else stop.value

@@ -15,7 +15,7 @@ import types
 import warnings
 import zlib
 
-from capture.language import generated, samples, samples_library
+from capture.language import generated, samples, samples_library, samples_subclasses
 
 from lockstep.capture.dispatch import Dispatcher
 from lockstep.capture.recording import Recording
@@ -23,12 +23,23 @@ from lockstep.capture.registry import Break
 
 SAMPLES = {
     name: function
-    for module in (samples, samples_library)
+    for module in (samples, samples_library, samples_subclasses)
     for name, function in vars(module).items()
     if name.startswith("sample_")
 }
-BREAK_PERIODS = (0, 17)
+AFTER_EVERY_CALL = -1
+BREAK_PERIODS = (0, 17, AFTER_EVERY_CALL)
 SEEDS = range(80)
+
+
+class BreakingAfterEveryCall(Recording):
+    """Each call is recorded in a segment of its own, so its rule sees only objects from before a break."""
+
+    def apply(self, function, args, kwargs=None):
+        super().apply(function, args, kwargs)
+        if self.frames and not self.spoiled:
+            self.pending = None, (), None
+            raise Break("the test asks for one")
 
 
 def breaking_every(period):
@@ -43,7 +54,7 @@ def breaking_every(period):
                 raise Break("the test asks for one")
             super().apply(function, args, kwargs)
 
-    return Breaking
+    return BreakingAfterEveryCall if period == AFTER_EVERY_CALL else Breaking
 
 
 def outcome(function, *args):

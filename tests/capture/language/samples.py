@@ -560,3 +560,40 @@ def sample_exception_groups(n, state):
 def sample_eval(n, state):
     k = n * 2
     return eval("k + n")
+
+
+def _interrupted(value):
+    os.getpid()
+    return value
+
+
+@breaks
+def sample_displays_span_a_break(n, state):
+    return (
+        {"first": n, **_interrupted({"second": n}), **_interrupted(state.table), "last": _interrupted(n)},
+        [n, *_interrupted([1]), _interrupted(2)],
+        (n, *_interrupted([1])),
+        {7, *_interrupted([n]), _interrupted(8)},
+        {k: _interrupted(n) for k in "ab"},
+        {_interrupted(k) for k in (n, 5)},
+        [_interrupted(k) for k in (n, 5)],
+    )
+
+
+@breaks
+def sample_arguments_span_a_break(n, state):
+    def collect(*args, **kwargs):
+        return args, kwargs
+
+    try:
+        collect(a=1, **_interrupted({"ab"[n % 2]: n}))
+    except TypeError:
+        state.log.append("twice")
+    return collect(**_interrupted({"a": n})), collect(0, *_interrupted([n]), b=1, **_interrupted({"a": n}))
+
+
+def sample_each_call_makes_its_own_result(n, state):
+    text = f"a {n}"
+    first, second = text.split(), text.split()
+    first.append("more")
+    return first, second

@@ -31,6 +31,19 @@ class SequenceIterator(Iterator):
         return self.items[self.position - 1]
 
 
+class ListIterator(SequenceIterator):
+    """For a subclass of list, whose own `__len__` and `__getitem__` play no part in iteration."""
+
+    __slots__ = ()
+
+    def __next__(self) -> Any:
+        if self.position >= list.__len__(self.items):
+            self.items = []
+            raise StopIteration
+        self.position += 1
+        return list.__getitem__(self.items, self.position - 1)
+
+
 class DictIterator(Iterator):
     __slots__ = ("keys", "mapping", "part", "position")
 

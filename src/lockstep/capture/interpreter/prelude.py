@@ -6,9 +6,10 @@ fall anywhere inside them. Their globals are trusted not to change.
 
 from __future__ import annotations
 
+from collections import OrderedDict, defaultdict
 from copyreg import __newobj__  # type: ignore[attr-defined]
 from importlib import import_module
-from operator import add
+from operator import add, index
 from re import findall
 from typing import Any
 
@@ -16,6 +17,7 @@ from lockstep.capture.interpreter.primitives import ABSENT, has_type_flag, looku
 
 _MATCHES_SELF = 1 << 22
 _SEQUENCES = (list, tuple, str, bytes)
+_FACTORY: Any = vars(defaultdict)["default_factory"]  # a subclass may give the name another meaning
 
 
 class Thrown:
@@ -91,6 +93,13 @@ def truth(obj: Any) -> bool:
     if type(result) is not bool:
         raise TypeError(f"__bool__ should return bool, returned {type(result).__name__}")
     return result
+
+
+def length(obj: Any) -> int:
+    count = index(special(obj, "__len__")())
+    if count < 0:
+        raise ValueError("__len__() should return >= 0")
+    return int(count)
 
 
 def negation(obj: Any) -> bool:
@@ -340,20 +349,32 @@ def update(store: Any, mapping: Any, source: Any = (), /, **more: Any) -> None:
         store(mapping, key, more[key])
 
 
-def updated(mapping: Any, source: Any) -> Any:
-    dict.update(mapping, source)
+def updated(kind: Any, mapping: Any, source: Any) -> Any:
+    kind.update(mapping, source)
     return mapping
 
 
+def union(left: Any, right: Any) -> Any:
+    return updated(dict, dict.copy(left), right)
+
+
+def copy_ordered(mapping: Any) -> Any:
+    twin = type(mapping)()
+    for key in OrderedDict.__iter__(mapping):
+        twin[key] = mapping[key]
+    return twin
+
+
 def init_defaultdict(mapping: Any, factory: Any = None, /, *args: Any, **kwargs: Any) -> None:
-    mapping.default_factory = factory
+    _FACTORY.__set__(mapping, factory)
     dict.update(mapping, *args, **kwargs)
 
 
 def default_for(mapping: Any, key: Any) -> Any:
-    if mapping.default_factory is None:
+    factory = _FACTORY.__get__(mapping)
+    if factory is None:
         raise KeyError(key)
-    mapping[key] = value = mapping.default_factory()
+    mapping[key] = value = factory()
     return value
 
 
@@ -382,7 +403,9 @@ def merge_mapping(into: dict[Any, Any], source: Any, keywords: bool) -> None:
 
 
 def merge_any_mapping(into: dict[Any, Any], source: Any, keywords: bool) -> None:
-    if not hasattr(source, "keys"):
+    if lookup(type(source), "__iter__") is dict.__iter__:
+        source = dict.copy(source)  # which passes over a subclass's `keys` and `__getitem__`
+    elif not hasattr(source, "keys"):
         if keywords:
             raise TypeError(f"argument after ** must be a mapping, not {type(source).__name__}")
         raise TypeError(f"{type(source).__name__!r} object is not a mapping")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _abc  # type: ignore[import-not-found]
 import collections
 import functools
+import sys
 import threading
 import types
 import weakref
@@ -21,6 +22,7 @@ from lockstep.capture.contents import (
     instance_dict,
     items_of,
     lookup,
+    native_base,
     set_field,
     store,
 )
@@ -30,7 +32,7 @@ from lockstep.capture.interpreter.primitives import ABSENT, MISSING
 from lockstep.capture.pure import derive, query
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import FINDERS, Break, Rule, methods, rule
-from lockstep.capture.rules.calls import call_special, native_base
+from lockstep.capture.rules.calls import call_special
 from lockstep.capture.values import c_function, type_slot
 
 FIELD_RULES: dict[type, tuple[Rule, Rule]] = {}
@@ -69,7 +71,9 @@ def bind(rec: Recording, found: Any, obj: Any, cls: type) -> Any:
     if get is staticmethod.__get__:
         return attribute(rec, found, "__func__")
     if get is classmethod.__get__:
-        return types.MethodType(attribute(rec, found, "__func__"), cls)
+        inner = attribute(rec, found, "__func__")
+        chains = sys.version_info < (3, 13) and lookup(rec, type(inner), "__get__") is not MISSING
+        return bind(rec, inner, cls, cls) if chains else types.MethodType(inner, cls)
     if get is property.__get__:
         if obj is MISSING:
             return found

@@ -20,6 +20,7 @@ from lockstep.capture.contents import (
     keyed_view,
     keys_of,
     lookup,
+    native_base,
 )
 from lockstep.capture.interpreter import machine, prelude, primitives
 from lockstep.capture.interpreter.decode import decode
@@ -29,7 +30,6 @@ from lockstep.capture.interpreter.primitives import MISSING, NULL
 from lockstep.capture.pure import pinned, query
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import FINDERS, RULES, Break, Rule, methods, name_of, redirect, rule, type_rule
-from lockstep.capture.script import is_mutable_class
 from lockstep.capture.values import TRUSTED, is_bound_builtin, is_unique
 
 # The rest of the standard library mostly talks to the system. One break at its door is better than many inside.
@@ -161,19 +161,20 @@ def _new(rec: Recording, new: Any, cls: type, /, *args: Any, **kwargs: Any) -> A
     return rec.native(new, cls, *args, **kwargs)
 
 
-def native_base(cls: type) -> type:
-    return next(base for base in cls.__mro__ if not is_mutable_class(base))
-
-
 @rule(object.__init__, object.__init_subclass__)
 def _structural(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For functions that only store their arguments in a new object."""
     return rec.native(function, *args, **kwargs)
 
 
-rule(property.__init__, slice, types.MethodType, types.CellType, types.MappingProxyType, staticmethod, classmethod)(
-    _structural
-)
+rule(slice, types.MethodType, types.CellType, types.MappingProxyType, staticmethod, classmethod)(_structural)
+
+
+@rule(property.__init__)
+def _init_property(rec: Recording, method: Any, descriptor: Any, /, *args: Any, **kwargs: Any) -> None:
+    if id(descriptor) in rec.outside:
+        raise Break("an existing property is initialised again")
+    rec.native(method, descriptor, *args, **kwargs)
 
 
 @rule(super)
@@ -187,8 +188,12 @@ def _super(rec: Recording, _: Any, *args: Any) -> Any:
 
 @rule(functools.partial)
 def _partial(rec: Recording, _: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if type(function) is functools.partial:  # which `partial` would take apart
-        function, args = operator.call, (function, *args)
+    if issubclass(type(function), functools.partial) and functools.partial(function).func is not function:
+        # `partial` takes a plain partial apart, so its parts have to be read here.
+        lookup(rec, type(function), "__call__")
+        args = (*attribute(rec, function, "args"), *args)
+        kwargs = dict(entries_of(rec, attribute(rec, function, "keywords"))) | kwargs
+        return _partial(rec, None, attribute(rec, function, "func"), *args, **kwargs)
     return rec.native(functools.partial, function, *args, **kwargs)
 
 
@@ -283,7 +288,7 @@ def _exception_method(rec: Recording, function: Any, first: Any, /, *args: Any, 
     if id(first) in rec.outside:
         raise Break(f"{name_of(function)} is called on an exception from before a break")
     if function.__name__ in ("__str__", "__repr__"):
-        pinned(rec, first.args)
+        pinned(rec, vars(BaseException)["args"].__get__(first))
     elif issubclass(first if isinstance(first, type) else type(first), OSError | UnicodeError | BaseExceptionGroup):
         pinned(rec, args)
     return rec.native(function, first, *args, **kwargs)

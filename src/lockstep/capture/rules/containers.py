@@ -16,6 +16,7 @@ from lockstep.capture.contents import (
     keys_of,
     listed,
     lookup,
+    members_of,
     open_sequence,
     read_item,
     sequence_view,
@@ -40,7 +41,7 @@ def _needs_index(rec: Recording, value: Any) -> bool:
 def _convert(rec: Recording, kind: Any, iterable: Any = (), /) -> Any:
     if kind is tuple and type(iterable) is tuple:
         return iterable
-    items = listed(rec, iterable)
+    items = (members_of if kind in _SETS else listed)(rec, iterable)
     if items is None:
         return rec.call(prelude.with_items, (kind, 0, iterable))
     return kind([as_key(rec, item) for item in items] if kind in _SETS else items)
@@ -57,7 +58,7 @@ def _initialise(rec: Recording, method: Any, container: Any, iterable: Any = (),
     if id(container) in rec.outside:
         raise Break(f"an existing {type(container).__name__} is initialised again")
     limit = (pinned(rec, maxlen),) if method.__objclass__ is deque else ()
-    items = listed(rec, iterable)
+    items = (members_of if method.__objclass__ is set else listed)(rec, iterable)
     if items is None:
         return rec.call(prelude.with_items, (method, 1, container, iterable, *limit))
     items = [as_key(rec, item) for item in items] if method.__objclass__ is set else items
@@ -102,8 +103,14 @@ def _item(rec: Recording, method: Any, sequence: Any, index: Any) -> Any:
     return rec.native(method, open_sequence(rec, sequence), pinned(rec, index))
 
 
+def _require_plain_copy(method: Any, sequence: Any) -> None:
+    if method.__objclass__ is deque and type(sequence) is not deque:
+        raise Break(f"native code copies a {type(sequence).__name__} by calling its class")
+
+
 @rule(*methods(_SEQUENCES, "copy __copy__ __mul__ __rmul__ __getnewargs__"))
 def _copy(rec: Recording, method: Any, sequence: Any, *args: Any) -> Any:
+    _require_plain_copy(method, sequence)
     if args and not isinstance(args[0], int):
         return rec.call(prelude.with_converted, (method, 1, operator.index, sequence, *args))
     return rec.native(method, open_sequence(rec, sequence), *pinned(rec, args))
@@ -111,6 +118,7 @@ def _copy(rec: Recording, method: Any, sequence: Any, *args: Any) -> Any:
 
 @rule(*methods(_SEQUENCES, "__add__"))
 def _concatenate(rec: Recording, method: Any, left: Any, right: Any) -> Any:
+    _require_plain_copy(method, left)
     right = open_sequence(rec, right) if base_of(right) in _SEQUENCES else right
     return rec.native(method, open_sequence(rec, left), right)
 
@@ -227,7 +235,7 @@ def _set_method(rec: Recording, method: Any, members: Any, *others: Any) -> Any:
     for position, other in enumerate(others):
         if name.startswith("__") and base_of(other) not in _SETS:
             return NotImplemented
-        items = listed(rec, other)
+        items = members_of(rec, other)
         if items is None:
             return rec.call(prelude.with_items, (method, position + 1, members, *others))
         copies.append((base_of(other) if base_of(other) in _SETS else set)([as_key(rec, item) for item in items]))

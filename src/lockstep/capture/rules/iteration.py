@@ -37,6 +37,8 @@ def _iter(rec: Recording, _: Any, obj: Any) -> Any:
 def _iter_sequence(rec: Recording, method: Any, sequence: Any) -> Any:
     if type(sequence) is list or type(sequence) is tuple:
         return SequenceIterator(sequence)
+    if method.__objclass__ is list:
+        return iterators.ListIterator(sequence)
     if method.__objclass__ in (set, frozenset):
         return SequenceIterator(keys_of(rec, sequence))
     return SequenceIterator(list(method(open_sequence(rec, sequence))))

@@ -11,6 +11,7 @@ from typing import Any
 from lockstep.capture.contents import (
     DICT_VIEWS,
     as_key,
+    attribute,
     base_of,
     change_keyed,
     entries_of,
@@ -146,22 +147,26 @@ def _view_contains(rec: Recording, _: Any, view: Any, item: Any) -> Any:
     return rec.call(prelude.contains, (listed(rec, view), item))
 
 
+def _shows_its_entries(rec: Recording, mapping: Any) -> bool:
+    """Whether `dict`'s own methods read a source's entries directly, and not through `keys` and `__getitem__`."""
+    return type(mapping) in _DICTS or lookup(rec, type(mapping), "__iter__") is dict.__iter__
+
+
 @rule(dict.copy)
-def _copy(rec: Recording, _: Any, mapping: Any) -> dict[Any, Any]:
-    return dict(entries_of(rec, mapping))
+def _copy(rec: Recording, _: Any, mapping: Any) -> Any:
+    return dict(entries_of(rec, mapping)) if _shows_its_entries(rec, mapping) else rec.call(dict, (mapping,))
 
 
-@rule(OrderedDict.copy, *methods(defaultdict, "copy __copy__"))
-def _copy_subclass(rec: Recording, method: Any, mapping: Any) -> Any:
-    factory = (rec.call(getattr, (mapping, "default_factory")),) if method.__objclass__ is defaultdict else ()
-    return rec.call(type(mapping), (*factory, mapping))
+@rule(*methods(defaultdict, "copy __copy__"))
+def _copy_defaultdict(rec: Recording, _: Any, mapping: Any) -> Any:
+    return rec.call(type(mapping), (attribute(rec, mapping, "default_factory"), mapping))
 
 
 @rule(*methods(_DICTS, "__init__ update"))
 def _update(rec: Recording, method: Any, mapping: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) > 1:
         return rec.native(method, mapping, *args)
-    if args and _is_dict(args[0]) and lookup(rec, type(args[0]), "__iter__") is dict.__iter__:
+    if args and (type(args[0]) is dict or (method.__objclass__ is dict and _shows_its_entries(rec, args[0]))):
         args = (dict(entries_of(rec, args[0])),)
     # An OrderedDict goes through its subclass's `__setitem__`, and a dict does not.
     direct = method.__objclass__ is dict or type(mapping) is OrderedDict
@@ -177,14 +182,16 @@ def _update(rec: Recording, method: Any, mapping: Any, /, *args: Any, **kwargs: 
 
 @rule(prelude.merge_mapping)
 def _merge(rec: Recording, merge: Any, into: dict[Any, Any], source: Any, keywords: bool) -> Any:
-    if type(source) is dict:
+    if type(source) is dict and id(into) not in rec.outside:
         return rec.native(merge, into, dict(entries_of(rec, source)), keywords)
     return rec.call(prelude.merge_any_mapping, (into, source, keywords))
 
 
 @rule(*methods(dict, "__or__ __ror__"))
 def _union(rec: Recording, method: Any, left: Any, right: Any) -> Any:
-    return method(_copy(rec, None, left), _copy(rec, None, right)) if _is_dict(right) else NotImplemented
+    if not _is_dict(right):
+        return NotImplemented
+    return rec.call(prelude.union, (left, right) if method.__name__ == "__or__" else (right, left))
 
 
 @rule(*methods(_DICTS, "__eq__ __ne__"))
@@ -197,13 +204,14 @@ def _compare(rec: Recording, method: Any, left: Any, right: Any) -> Any:
     return rec.call(prelude.compare_dicts, (dict(first), dict(second), method.__name__ == "__eq__"))
 
 
+redirect(OrderedDict.copy, prelude.copy_ordered)
 redirect(OrderedDict.setdefault, prelude.set_default)
 redirect(defaultdict.__init__, prelude.init_defaultdict)
 redirect(defaultdict.__missing__, prelude.default_for)
 redirect(vars(collections)["_count_elements"], prelude.count_elements)
 for _kind in _DICTS:
     redirect(vars(_kind)["fromkeys"], prelude.from_keys)
-    redirect(_kind.__ior__, prelude.updated)
+    redirect(_kind.__ior__, prelude.updated, _kind)
 
 
 @rule(*methods(types.MappingProxyType, "__getitem__ __len__ __iter__ __reversed__ __contains__ __eq__ __ne__"))

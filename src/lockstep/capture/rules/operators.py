@@ -268,7 +268,14 @@ def _subscript_rule(name: str) -> Rule:
 rule(operator.getitem)(_subscript_rule("__getitem__"))
 rule(operator.setitem)(_subscript_rule("__setitem__"))
 rule(operator.delitem)(_subscript_rule("__delitem__"))
-rule(len)(_subscript_rule("__len__"))
+
+
+@rule(len)
+def _len(rec: Recording, _: Any, obj: Any) -> Any:
+    method = lookup(rec, type(obj), "__len__")
+    if type(method) is types.WrapperDescriptorType:
+        return rec.call(method, (obj,))
+    return rec.native(len, obj) if method is MISSING else rec.call(prelude.length, (obj,))
 
 
 @rule(operator.contains)
