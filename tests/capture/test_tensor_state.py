@@ -1,10 +1,13 @@
 """What a tensor has beside its values: the memory behind `.data`, and whether inference mode made it."""
 
+import sys
+
 import pytest
 import torch
 from capture.harness import compare, small_model, weights
 
 import lockstep
+from lockstep.capture.tensors import leaves
 
 
 def subtract_in_place(p):
@@ -99,3 +102,63 @@ def test_leaving_inference_mode_gives_results_fit_for_autograd(backend):
         return w.grad
 
     compare(scenario, backend=backend)
+
+
+@pytest.mark.parametrize("register", ["register_prehook", "register_hook"])
+@pytest.mark.parametrize("known_layout", [True, False])
+def test_a_hook_put_on_an_accumulator_after_compiling(register, known_layout, monkeypatch):
+    if not known_layout:
+        monkeypatch.setattr(leaves, "_RECORD_WORDS", 1)
+        monkeypatch.setattr(leaves, "_finder", leaves._finder.__wrapped__)
+
+    def scenario(jit):
+        model, seen = small_model(), []
+        f = jit(lambda: (model.zero_grad(), model(torch.ones(4)).sum().backward()))
+        f(), f(), f()
+        node = torch.autograd.graph.get_gradient_edge(model[3].weight).node
+        with getattr(node, register)(lambda *grads: seen.append(grads[-1][0].clone())):
+            f(), f()
+        f()
+        return seen
+
+    assert [len(stats.breaks) for stats in compare(scenario).history] == [0, 0, 0, 1, 1, 0]
+
+
+def test_accumulators_that_an_old_loss_keeps_alive_are_checked_natively(monkeypatch):
+    model = small_model()
+    f = lockstep.compile(lambda: (model.zero_grad(), model(torch.ones(4)).sum().backward()), backend="eager")
+    loss = model(torch.ones(4)).sum()
+    monkeypatch.setattr(leaves, "_has_python_hooks", lambda node: pytest.fail("this takes microseconds for each"))
+    f(), f()
+    assert lockstep.stats(f).compiled and loss.grad_fn is not None
+
+
+@pytest.mark.parametrize("grad_dtype", [torch.float32, None])
+@pytest.mark.parametrize("whole", [True, False])
+def test_grad_dtype_is_followed_and_guarded(grad_dtype, whole, backend):
+    def scenario(jit):
+        w, x, seen = torch.ones(4, dtype=torch.bfloat16, requires_grad=True), torch.rand(4), []
+        f = jit(lambda: (w * x).sum().backward() if whole else (w * x).sum())
+        for dtype in (torch.bfloat16, grad_dtype):
+            w.grad, w.grad_dtype = None, dtype
+            for _ in range(3):
+                f() if whole else f().backward()
+                seen.append(w.grad.clone())
+        return seen
+
+    compare(scenario, backend=backend)
+
+
+@pytest.mark.parametrize("natively", [False, True])
+def test_a_helper_finds_a_tensor_in_its_callers_frame(natively, backend):
+    def local(name):
+        return sys._getframe(1).f_locals[name]
+
+    local = lockstep.disable(local) if natively else local
+
+    def f(x):
+        doubled = x * 2  # noqa: F841
+        return local("doubled") + 1
+
+    jit = compare(lambda jit: [*map(jit(f), torch.randn(5, 2))], graphs=None, backend=backend)
+    assert (jit.last.compiled, jit.last.graphs) == (True, 2)

@@ -7,15 +7,18 @@ what the segment has read or written since.
 from __future__ import annotations
 
 import enum
+import sys
 import threading
 import types
 import weakref
 from collections import OrderedDict, deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lockstep.capture.interpreter.iterators import ITEMS, KEYS, VALUES
 from lockstep.capture.interpreter.primitives import MISSING
-from lockstep.capture.recording import Fresh, Recording
+from lockstep.capture.recording import Fresh, Recording, adjust
 from lockstep.capture.registry import Break
 from lockstep.capture.script import is_mutable_class
 from lockstep.capture.steps import underlying
@@ -29,7 +32,7 @@ _DIRECT = (dict, OrderedDict, set, frozenset)  # their own operators are safe to
 class KeyedView:
     """An outside dict or set."""
 
-    __slots__ = ("direct", "entry", "keys_guarded", "known", "label", "ref")
+    __slots__ = ("direct", "entry", "keys_guarded", "known", "label", "lazy", "ref")
 
     def __init__(self, ref: Any, direct: bool, label: str = "{0}[{1}]") -> None:
         self.ref = ref
@@ -38,12 +41,13 @@ class KeyedView:
         self.known: dict[Any, Any] = {}
         self.entry: list[Any] | None = None  # the keys on entry, once there has been a write
         self.keys_guarded = False
+        self.lazy = False  # whether entries may appear by themselves, as a module's attributes do on import
 
 
 class SequenceView:
     """An outside list or deque, or an instance of a subclass of tuple. Appending needs no guard."""
 
-    __slots__ = ("appended", "base", "direct", "entry", "items", "length", "ref")
+    __slots__ = ("appended", "base", "direct", "entry", "items", "known", "length", "ref")
 
     def __init__(self, ref: Any, sequence: Any) -> None:
         self.ref = ref
@@ -51,6 +55,7 @@ class SequenceView:
         self.direct = type(sequence) is self.base
         self.length = self.base.__len__(sequence)
         self.entry = list(deque.__iter__(sequence)) if self.base is deque else None
+        self.known: dict[int, Any] = {}  # the items that have been read one by one, by their index on entry
         self.appended: list[Any] = []
         self.items: Any = None  # a copy that holds the tracked items, once all of them have been read
 
@@ -67,6 +72,7 @@ def keyed_view(rec: Recording, container: Any) -> KeyedView | None:
     view = rec.views.get(id(container))
     if view is None and id(container) in rec.outside:
         view = rec.views[id(container)] = KeyedView(rec.outside[id(container)], type(container) in _DIRECT)
+        view.lazy = container is sys.modules
     return view
 
 
@@ -109,7 +115,7 @@ def fetch(rec: Recording, mapping: Any, key: Any) -> Any:
     if id(key) in rec.symbols or type(key) is not str:
         symbol = rec.varying(key)
         if view and view.entry is None and symbol and symbol.ref:
-            return _read_entry(rec, view, symbol.ref, dict.get(mapping, key, MISSING))
+            return read_at(rec, mapping, key, dict.get(mapping, key, MISSING), partial(_read_entry, rec, view))
         as_key(rec, key, mapping)
     if view is None:
         return dict.get(mapping, key, MISSING)
@@ -126,7 +132,25 @@ def fetch(rec: Recording, mapping: Any, key: Any) -> Any:
             if value is not MISSING:
                 raise Break(f"a new {type(key).__name__} is used to look up an existing entry") from None
             view.known[key] = MISSING
+    elif not (view.known[key] is MISSING and view.lazy):
+        rec.confirm(view.known[key], dict.get(mapping, key, MISSING))
     return view.known[key]
+
+
+def read_at(rec: Recording, container: Any, key: Any, value: Any, read: Callable[[Any, Any], Any]) -> Any:
+    """An item whose key or index varies, from a container that has not been changed. `read` takes the key's operand."""
+    place = id(container), id(key), "item"
+    if place in rec.memo:
+        rec.confirm(rec.memo[place], value)
+    else:
+        rec.memo[place] = read(rec.operand(key), value)
+    return rec.memo[place]
+
+
+def keep_item(rec: Recording, view: KeyedView | SequenceView, container: Any, key: Any) -> None:
+    """Once its key is pinned, what `read_at` found is known like any other item. Call this before the first change."""
+    if (place := (id(container), id(key), "item")) in rec.memo:
+        view.known.setdefault(key, rec.memo[place])
 
 
 def _read_entry(rec: Recording, view: KeyedView, key: Any, value: Any) -> Any:
@@ -184,11 +208,16 @@ def store(rec: Recording, mapping: Any, key: Any, value: Any = MISSING) -> None:
     """Set an entry, or with no value, delete one that is known to be there."""
     base = base_of(mapping)
     as_key(rec, key, mapping)
+    view = keyed_view(rec, mapping)
+    if view and view.entry is None:
+        keep_item(rec, view, mapping, key)
     if value is MISSING:
         change_keyed(rec, base.__delitem__, mapping, key)
+    elif view and (how := rec.increment(view.known.get(key), value, dict.__getitem__, base.__setitem__)):
+        change_keyed(rec, adjust, mapping, key, *how)
     else:
         change_keyed(rec, base.__setitem__, mapping, key, value)
-    if view := keyed_view(rec, mapping):
+    if view:
         view.known[key] = value
 
 
@@ -208,7 +237,10 @@ def open_sequence(rec: Recording, sequence: Any) -> Any:
         length = rec.bind("len({0})" if view.direct else "{1}({0})", (view.ref, view.base.__len__), "len({0})")
         rec.pin(rec.symbol(view.length, ref=length))
         entry = view.entry if view.base is deque else view.base.__getitem__(sequence, slice(view.length))
-        items = [read_item(rec, view, position, item) for position, item in enumerate(entry or ())] + view.appended
+        items = [
+            view.known[position] if position in view.known else read_item(rec, view, position, item)
+            for position, item in enumerate(entry or ())
+        ] + view.appended
         limit = (field(rec, sequence, vars(deque)["maxlen"]),) if view.base is deque else ()
         view.items = view.base(items, *map(rec.pin, limit))
     return view.items
@@ -254,6 +286,8 @@ def field(rec: Recording, obj: Any, descriptor: Any) -> Any:
     """Read through a C descriptor: a slot, or a builtin type's attribute. MISSING if it is not set."""
     key = _field_key(obj, descriptor)
     if key in rec.memo:
+        if type(obj) is types.CellType or (is_mutable_class(descriptor.__objclass__) and key[1] is descriptor):
+            rec.confirm(rec.memo[key], read_field(descriptor, obj))
         return rec.memo[key]
     value = read_field(descriptor, obj)
     if id(obj) in rec.outside or (isinstance(obj, type) and is_mutable_class(obj)):
@@ -300,10 +334,16 @@ def set_field(rec: Recording, obj: Any, descriptor: Any, value: Any = MISSING) -
     if value is MISSING:
         field(rec, obj, descriptor)
         rec.write(_delete_field, obj, descriptor)
+    elif how := rec.increment(rec.memo.get(_field_key(obj, descriptor)), value, _get_field, _set_field):
+        rec.write(adjust, obj, descriptor, *how)
     else:
         rec.write(_set_field, obj, descriptor, value)
     if id(obj) in rec.outside:
         rec.memo[_field_key(obj, descriptor)] = value
+
+
+def _get_field(obj: Any, descriptor: Any) -> Any:
+    return descriptor.__get__(obj)
 
 
 def _set_field(obj: Any, descriptor: Any, value: Any) -> None:
@@ -340,7 +380,7 @@ def instance_dict(rec: Recording, obj: Any) -> dict[str, Any] | None:
             ref.alias = alias
         rec.memo[key] = rec.read(template, (rec.outside[id(obj)],), namespace, "{0}")
         if view := keyed_view(rec, namespace):
-            view.label = "{0}.{1!s}"
+            view.label, view.lazy = "{0}.{1!s}", True
     return namespace
 
 
@@ -402,4 +442,6 @@ def class_entry(rec: Recording, cls: type, name: str) -> Any:
     view = class_view(rec, cls)
     if name not in view.known:
         view.known[name] = _read_entry(rec, view, name, value)
+    elif view.known[name] is not MISSING:
+        rec.confirm(view.known[name], value)
     return view.known[name]

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import gc
 import logging
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from lockstep.capture import interrupts, rules
+from lockstep.capture import interrupts, rules, threads
 from lockstep.capture.interpreter.decode import Code
 from lockstep.capture.interpreter.frames import Frame, user_location
 from lockstep.capture.interpreter.machine import Machine, Raised
 from lockstep.capture.interpreter.opcodes import NEWEST_VERSION, VERSION
 from lockstep.capture.journal import Journal, graph_log
+from lockstep.capture.output import FAILED, OutputFailed
 from lockstep.capture.positions import Position
 from lockstep.capture.rebuild import Unbuildable
 from lockstep.capture.recording import REFUSED, Lesson, Recording
@@ -34,8 +32,6 @@ CHANGES_IN_ONE_CALL = 5  # count as one
 BREAKS_BEFORE_NATIVE = 3  # in a function that does nothing with tensors
 
 _LEAVES = "leaves compiled code here"
-_RARELY = 1_000_000
-_compiling = threading.RLock()
 
 
 class CallReport:
@@ -84,7 +80,7 @@ class Dispatcher:
         except BaseException as error:
             if not call.frames:
                 raise
-            # Ctrl-C, or a failed effect. The program's own handlers and `with` blocks get to see it.
+            # From a signal handler or deferred output. The program's own handlers and `with` blocks get to see it.
             machine = Machine(call.frames)
             machine.throw(error)
         finally:
@@ -127,10 +123,10 @@ class Dispatcher:
                 continue
             if graph and graph.fallback and segment.cause is None and args is not None:
                 # Replaying a whole call eagerly would only be slower than making it.
-                if segment.script.matches(first, args, kwargs):
+                if _matches(segment, first, args, kwargs):
                     return self._run_eagerly(call, first, args, kwargs)
                 continue
-            held = None if segment.interruptible else interrupts.hold()
+            held = interrupts.hold(not segment.interruptible)
             try:
                 state = segment.run(first, args, kwargs)  # type: ignore[misc]
                 if state is MISS:
@@ -145,9 +141,13 @@ class Dispatcher:
                     break
                 failed = graph.checks[: rerun.check + 1]
                 continue
+            except OutputFailed as failure:
+                failed = failure
+                self._after_failed_output(position, segment, call, failure)
+                break
             finally:
                 if held is not None:
-                    interrupts.release(held)
+                    held.release()
             position.hit(segment)
             if graph and graph.fallback:
                 call.compiled = False
@@ -156,19 +156,33 @@ class Dispatcher:
                 call.kernels += graph.kernels
                 call.library_calls += graph.library_calls
             return state
+        if isinstance(failed, OutputFailed):
+            raise failed.error
         if isinstance(failed, Rerun):
             state = self._run_eagerly(call, first, args, kwargs)  # raises eager's error, if that was the cause
             self.journal.warn(BreakInfo(segment.start, failed.reason), "ran this call eagerly")
             return state
         return self._miss(position, call, failed, first, args, kwargs)
 
+    def _after_failed_output(
+        self, position: Position, segment: Segment, call: CallReport, failure: OutputFailed
+    ) -> None:
+        """Make that line a break from now on, so that its next error is raised where eager raises it."""
+        call.frames = failure.state.frames if type(failure.state) is Suspended else None
+        if failure.late:
+            cause = BreakInfo(failure.late.where, f"the output of this line raised {type(failure.error).__name__}")
+            if not self.fullgraph:
+                self.lessons[cause.where, FAILED] = cause.reason
+                position.drop(segment)
+            self.journal.warn(cause, "ran the code after this line before it could raise the error")
+
     def _prepare(self, position: Position, segment: Segment, call: CallReport, *roots: Any) -> bool:
         """Compile a segment if this is the first call to match it."""
-        with _rare_collection():
+        with interrupts.holding(), threads.rare_collection():
             return segment.script.matches(*roots) and self._compile(position, segment, call)
 
     def _compile(self, position: Position, segment: Segment, call: CallReport) -> bool:
-        with _compiling:
+        with threads.compile_lock():
             if segment.run is not None:
                 return True
             started, graph = time.perf_counter(), segment.graph
@@ -181,7 +195,8 @@ class Dispatcher:
                     position.drop(segment)
                     return False
             compiled = time.perf_counter()
-            segment.run = segment.script.link()
+            run = segment.script.link()
+            segment.run = threads.taking_turns(run) if segment.takes_turns else run
         if graph and graph.fallback:
             self.journal.warn(graph.fallback, "runs the code around this line eagerly")
         elif graph:
@@ -205,7 +220,8 @@ class Dispatcher:
                 cause = BreakInfo(start, position.latest_reason)
                 self.journal.warn(cause, "keeps having to record this code again, and runs it eagerly")
             return self._run_eagerly(call, first, args, kwargs)
-        reason, lesson = position.diagnose(failed, (first, args, kwargs), self.lessons)
+        with interrupts.holding():
+            reason, lesson = position.diagnose(failed, (first, args, kwargs), self.lessons)
         if position.latest_call:
             position.latest_reason = reason
             self.journal.note(f"call {call.number}: recording {start} again: {reason}")
@@ -215,8 +231,8 @@ class Dispatcher:
             if self.changes[lesson] >= CHANGES_BEFORE_BREAK:
                 self.lessons[lesson] = reason
                 position.start_again()
-        with _rare_collection():
-            state = self._record(position, call, start, reason, first, args, kwargs)
+        with interrupts.holding() as held, threads.rare_collection():
+            state = self._record(position, call, start, reason, held, first, args, kwargs)
         position.recorded(call.number)
         return state
 
@@ -229,13 +245,14 @@ class Dispatcher:
         return True
 
     def _record(
-        self, position: Position, call: CallReport, start: Any, reason: str, first: Any, args: Any, kwargs: Any
+        self, position: Position, call: CallReport, start: Any, reason: str, held: interrupts.Hold | None, *roots: Any
     ) -> Any:
+        first, args, kwargs = roots
         call.compiled = False
         started = time.perf_counter()
         rec = self.new_recording(first if args is None else [], self.lessons)
         rec.busy, rec.may_resume, call.frames = self.busy, not self.fullgraph, rec.frames
-        cause = None
+        rec.held, cause = held, None
         try:
             try:
                 rec.begin_frames() if args is None else rec.begin_call(first, args, kwargs)
@@ -316,6 +333,8 @@ class Dispatcher:
             raise fault
         position.credit, position.latest_reason = 0, describe_fault(fault)
         self.journal.warn(BreakInfo(rec.where(), position.latest_reason), "runs the rest of this call eagerly")
+        if rec.held:
+            rec.held.release()
         machine = Machine(rec.frames)
         try:
             if rec.pending or roots[1] is not None:
@@ -341,6 +360,15 @@ class Dispatcher:
         return Suspended(first, None, (), None, None) if first else machine.outcome()
 
 
+def _matches(segment: Segment, *roots: Any) -> bool:
+    held = interrupts.hold(ctrl_c=False)
+    try:
+        return segment.script.matches(*roots)
+    finally:
+        if held is not None:
+            held.release()
+
+
 def _extended(items: Any, item: Any) -> list[Any]:
     items = items or []
     items.append(item)
@@ -362,15 +390,3 @@ def _unwind(frames: list[Frame]) -> None:
     machine = Machine(frames)
     machine.throw(_Abort())
     machine.run()
-
-
-@contextmanager
-def _rare_collection() -> Iterator[None]:
-    """Recording and compiling make many small objects that stay, and scanning them again and again doubles the time."""
-    before = gc.get_threshold()
-    gc.set_threshold(before[0] and _RARELY)
-    try:
-        yield
-    finally:
-        if before[0] != _RARELY:  # or another thread will put it back
-            gc.set_threshold(before[0])

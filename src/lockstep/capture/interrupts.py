@@ -1,32 +1,111 @@
-"""Holds Ctrl-C back while a segment's effects are half applied."""
+"""Holds signal handlers back while Lockstep's own code runs.
+
+Python may run a handler between any two instructions. There it could find a step half applied, and its exception would
+be taken for a failed guard or an internal fault. Blocking the signal would not help, because another thread can receive
+it and Python still runs the handler on the main one. So each handler is swapped for one that only takes note.
+"""
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps each call in microseconds of enum conversion
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-_arrived: list[FrameType | None] = []
+_COMMON = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "VTALRM", "PROF", "CHLD", "XCPU", "BREAK")
+_watched = [getattr(_signal, f"SIG{name}") for name in _COMMON if hasattr(_signal, f"SIG{name}")]
+"""Asking about every signal would cost microseconds a call. Others join when a recording finds a handler for them."""
+
+_harmless: list[Any] = []  # what `_watched` last gave when no handler but Python's own for Ctrl-C was among them
+_getsignal, _CTRL_C = _signal.getsignal, _signal.default_int_handler
 
 
-def _note(number: int, frame: FrameType | None) -> None:
-    _arrived.append(frame)
+class Hold:
+    """Stands in for `handlers`. If someone has kept it beyond `release`, it passes signals on to them."""
+
+    __slots__ = ("active", "arrived", "handlers")
+
+    def __init__(self, handlers: dict[int, Any]) -> None:
+        self.handlers = handlers
+        self.arrived: dict[int, FrameType | None] = {}
+        self.active = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self.active:
+            self.arrived[number] = frame
+        else:
+            self.handlers[number](number, frame)
+
+    def deliver(self) -> None:
+        """Run the handlers of the signals that have arrived, all of them even if one raises."""
+        if self.arrived:
+            number = next(iter(self.arrived))
+            try:
+                self.handlers[number](number, self.arrived.pop(number))
+            finally:
+                self.deliver()
+
+    def release(self) -> None:
+        try:
+            for number, handler in self.handlers.items():
+                if _getsignal(number) is self:  # an import made while recording may have set another
+                    _signal.signal(number, handler)
+        finally:
+            self.active = False
+            if self.arrived:
+                self.deliver()
 
 
-def hold() -> Any:
-    """Returns what `release` needs, or None if no handler can run on this thread."""
-    handler = _signal.getsignal(_signal.SIGINT)
-    if not callable(handler) or handler is _note:
+def hold(ctrl_c: bool) -> Hold | None:
+    """Returns None if there is nothing to hold. KeyboardInterrupt is never caught, so it is held only on request."""
+    global _harmless
+    found = [*map(_getsignal, _watched)]
+    if not ctrl_c and found == _harmless:
         return None
+    handlers = {}
+    for number, handler in zip(_watched, found, strict=False):
+        if callable(handler) and (ctrl_c or handler is not _CTRL_C):
+            if type(handler) is Hold:
+                if handler.active:
+                    return None
+                handler = handler.handlers[number]
+            handlers[number] = handler
+    if not handlers:
+        _harmless = found
+        return None
+    held = Hold(handlers)
     try:
-        return _signal.signal(_signal.SIGINT, _note)
-    except ValueError:  # not the main thread
+        for number in handlers:
+            _signal.signal(number, held)
+    except ValueError as error:
+        if "main thread" not in str(error):  # or a handler has raised it
+            raise
         return None
+    held.active = True
+    return held
 
 
-def release(handler: Any) -> None:
-    _signal.signal(_signal.SIGINT, handler)
-    if _arrived:
-        frame = _arrived[-1]
-        _arrived.clear()
-        handler(_signal.SIGINT, frame)
+@contextmanager
+def holding() -> Iterator[Hold | None]:
+    """For recording and compiling, which Ctrl-C may stop at any point."""
+    _watched.extend(n for n in range(1, _signal.NSIG) if n not in _watched and callable(_getsignal(n)))
+    held = hold(ctrl_c=False)
+    try:
+        yield held
+    finally:
+        if held:
+            held.release()
+
+
+def _release_in_child() -> None:
+    """Another thread may fork while the main one holds its handlers, and the child has no one to release them."""
+    for held in map(_getsignal, _watched):
+        if type(held) is Hold:
+            held.arrived.clear()
+            held.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_in_child)

@@ -7,7 +7,9 @@ else in the program, else after it. A boolean result is guarded, so a comparison
 from __future__ import annotations
 
 import enum
+import math
 import operator
+import re
 from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
@@ -24,6 +26,7 @@ from lockstep.capture.values import SCALARS, TUPLE_LIKE, Symbol, is_constant
 _TEXT = (float.__format__, int.__format__, format, str, repr, str.join, str.format, str.__mod__)
 _ARITHMETIC = (operator.add, operator.iadd, operator.sub, operator.mul, operator.truediv, operator.neg, float)
 _SAFE_LATER = {*_TEXT, *_ARITHMETIC, operator.mod, abs, round}
+_FIELD = re.compile(r"%(\(.*?\))?([-#+ \d.*]*)[hlL]?([a-zA-Z])")
 
 
 def data(rec: Recording, value: Any, symbols: list[Symbol]) -> Any:
@@ -87,6 +90,9 @@ def derive(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         value = rec.native(function, *args, **kwargs)
     except Raised:
+        for symbol in symbols:  # so that finite values go on using the recording that did not raise
+            if not symbol.ref and type(symbol.value) is float and not math.isfinite(symbol.value):
+                derive(rec, math.isfinite, symbol.value)
         _pin_all(rec, symbols)
         raise
     try:
@@ -130,6 +136,7 @@ def _from_program(
         return value
     if not can_wait:
         raise Fresh
+    _exclude_errors(rec, function, args, symbols)
     return rec.symbol(value, call=(function, args, kwargs), inputs=tuple(symbols))
 
 
@@ -139,6 +146,28 @@ def _can_wait(rec: Recording, function: Any, args: tuple[Any, ...], value: Any) 
     if function in (operator.truediv, operator.mod) and type(args[0]) is not str:
         return not rec.varying(args[1])
     return function in _SAFE_LATER and type(value) is not bool and not (function is round and type(value) is int)
+
+
+def _exclude_errors(rec: Recording, function: Any, args: tuple[Any, ...], symbols: list[Symbol]) -> None:
+    """Make sure, before the program commits, that deferred formatting will not raise."""
+    if function in (operator.mod, str.__mod__) and type(args[0]) is str:
+        fields = _FIELD.findall(rec.pin(args[0]).replace("%%", ""))
+        if any("*" in options for _, options, _ in fields):
+            return _pin_all(rec, symbols)
+        values = args[1] if type(args[1]) is tuple else args[1:]
+        for position, (name, _, kind) in enumerate(fields):
+            value = args[1][name[1:-1]] if name else values[position]
+            if kind == "c":
+                rec.pin(value)
+            elif kind in "diu" and isinstance(value, float):
+                derive(rec, math.isfinite, value)  # an integer field can't show NaN or infinity
+    elif function is str.format:
+        if re.search(
+            r"c\}|\{[^}]*[{\[]", rec.pin(args[0]).replace("{{", "")
+        ):  # a character, an index or a nested field
+            _pin_all(rec, symbols)
+    elif function in (format, float.__format__, int.__format__) and args[1:] and rec.pin(args[1]).endswith("c"):
+        rec.pin(args[0])
 
 
 def identity_of(rec: Recording, _: Any, obj: Any) -> int:

@@ -13,6 +13,7 @@ from collections import OrderedDict, deque
 from typing import Any
 
 from lockstep.capture.contents import DICT_VIEWS, base_of, native_base, read_field
+from lockstep.capture.interpreter.frames import Frame
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.recording import Effect, Recording
 from lockstep.capture.steps import EACH, Ref, Step, call_template, underlying
@@ -204,5 +205,7 @@ def _setter(kind: type) -> Any:
 
 def _is_slot(descriptor: Any) -> bool:
     if type(descriptor) is not types.MemberDescriptorType or descriptor.__name__ == "__dict__":
+        return False
+    if descriptor is vars(Frame)["dropped"]:  # or they would all be results of the program
         return False
     return not issubclass(descriptor.__objclass__, tuple | BaseExceptionGroup)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import operator
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -13,6 +15,8 @@ from lockstep.capture.interpreter.decode import Code
 from lockstep.capture.interpreter.frames import FUNCTION, Frame, user_location, without_own_frames
 from lockstep.capture.interpreter.machine import Machine, Raised
 from lockstep.capture.interpreter.primitives import NULL
+from lockstep.capture.interrupts import Hold
+from lockstep.capture.output import Output, OutputFailed
 from lockstep.capture.registry import RULES, TYPE_RULES, Break, name_of
 from lockstep.capture.script import Script
 from lockstep.capture.steps import EACH, Ref, Step, underlying
@@ -30,6 +34,9 @@ REFUSED = "the backend refused a call"
 RESTLESS = "what a line reads keeps changing"
 PINNED = "the value of {0}"
 MOST_CALLS = 20_000_000
+
+_COMMUTING = (list.append, list.extend, deque.append, deque.extend, ContextVar.set, ContextVar.reset)
+"""Writes that need not wait for another thread's: they replace nothing, or each thread has its own state."""
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +64,11 @@ class Recording(Machine):
         self.outside: dict[int, Any] = {}  # the operand that stands for each outside object
         self.symbols: dict[int, Symbol] = {}
         self.effects: list[Effect] = []
+        self.changed: dict[int, Any] = {}  # the operands of the outside objects that the segment reads and changes
+        self.failures: list[OutputFailed] = []  # empty here; on a replay, its twin collects the errors from output
+        self.has_output = False
+        self.last_outputs: list[Output] = []  # those with no handler around them and no tensor work after them
+        self.held: Hold | None = None
         self.views: dict[int, Any] = {}  # what is known of each outside container
         self.memo: dict[Any, Any] = {}  # results that hold until the recording itself changes them
         self.lookups: dict[tuple[Any, ...], Any] = {}  # in classes, until one is written to
@@ -88,6 +100,8 @@ class Recording(Machine):
         self._calls_left -= 1
         if not self._calls_left:
             self.spoil("it runs too much Python to record as straight-line code")
+        if self.held:
+            self.poll()
         try:
             if self.spoiled and function is next and any(args[0] is each for each in self._outer_loops):
                 if self.spoiled[2] == (None, LONG_LOOP):
@@ -106,6 +120,19 @@ class Recording(Machine):
         else:
             return self.deliver(result)
         self.deliver(self.call_natively(function, args, kwargs))
+
+    def poll(self) -> None:
+        """Run the signal handlers that are waiting. An exception from one is the program's, and can't be replayed."""
+        held = self.held
+        try:
+            if held and self.spoiled:  # native code may block, or set handlers of its own
+                self.held = None
+                held.release()
+            elif held:
+                held.deliver()
+        except BaseException as error:
+            self.spoil("")
+            raise Raised(without_own_frames(error)) from None
 
     def _copy_under_way(self) -> Lesson | None:
         """A deep copy keeps a table of `id`s, which no guard could match after a break. So all of it must be one."""
@@ -175,6 +202,15 @@ class Recording(Machine):
             return known
         return self.track(self.bind(template, operands, label), value)
 
+    def confirm(self, known: Any, actual: Any) -> None:
+        """Check that what was read earlier is still there. Another thread or a signal handler may have replaced it."""
+        kind = type(known)
+        copied = kind is tuple or (kind in SCALARS and kind is type(actual) and (known == actual or known != known))
+        if known is not actual and not (copied and kind is type(actual)):
+            reason = "what this line reads was changed by other code during the call"
+            self.spoil(reason, (self.where(), RESTLESS))
+            raise Break(reason)
+
     def track(self, ref: Ref, value: Any) -> Any:
         kind = type(value)
         self.expect("type({0})", (ref,), self.script.class_operand(kind), "the type of {0}")
@@ -228,7 +264,7 @@ class Recording(Machine):
 
     def begin_frames(self) -> None:
         for position, frame in enumerate(self.frames):
-            if frame.state == FUNCTION:
+            if frame.state == FUNCTION and not frame.code.reads_locals:  # otherwise others may refer to it
                 self._adopt(self.bind("{0}[{1}]", (self.script.roots[0], position)), frame)
             else:
                 self.read("{0}[{1}]", (self.script.roots[0], position), frame)
@@ -324,7 +360,14 @@ class Recording(Machine):
         if id(owner) in self.outside:
             self.distinct.add(type(owner))
             self.defer(function, owner, *args, **kwargs)
+            if function not in _COMMUTING:
+                self.changed[id(owner)] = self.outside[id(owner)]
         return result
+
+    def increment(self, old: Any, new: Any, get: Any, put: Any) -> tuple[Any, ...] | None:
+        """If `new` is `old` plus or minus something, the arguments with which `adjust` can write it."""
+        function, left, right = self.memo.get((id(new), "sum"), (None, None, None))
+        return (self.fixed(get), self.fixed(put), function, right) if function and left is old else None
 
     def namespace_of(self, function: FunctionType) -> dict[str, Any]:
         key = id(function), "__globals__"
@@ -373,6 +416,11 @@ class Recording(Machine):
     def graph(self) -> Any:
         """Finish the trace, if there is one. Called after all the outputs have been asked for."""
         return None
+
+
+def adjust(owner: Any, key: Any, get: Any, put: Any, function: Any, amount: Any) -> None:
+    """Writes `count += 1` from what is there after the program, so that another thread's update is not lost."""
+    put(owner, key, function(get(owner, key), amount))
 
 
 def pin_step(ref: Ref, value: Any, where: Location | None) -> Step:

@@ -129,7 +129,7 @@ class Script:
         else:
             guards = "".join(f"  {line(step)}\n" for step in self.guards)
             checked = f" try:\n{guards}  pass\n except Exception:\n  return MISS\n"
-        return f"def segment(v0, v1, v2):\n{checked}{effects} return {name(self.result)}\n"
+        return f"def segment(v0, v1, v2, turn=None):\n{checked}{effects} return {name(self.result)}\n"
 
 
 def is_mutable_class(cls: type) -> bool:

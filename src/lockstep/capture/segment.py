@@ -12,10 +12,11 @@ from lockstep.capture.interpreter import frames as states
 from lockstep.capture.interpreter.frames import Frame
 from lockstep.capture.interpreter.machine import Generator, needs_closing
 from lockstep.capture.interpreter.primitives import NULL
+from lockstep.capture.output import raise_first
 from lockstep.capture.rebuild import Builder, Unbuildable
 from lockstep.capture.recording import Effect, Recording
 from lockstep.capture.script import Script
-from lockstep.capture.steps import DISTINCT, Ref, Step
+from lockstep.capture.steps import DISTINCT, EACH, Ref, Step
 from lockstep.errors import Location
 
 
@@ -61,7 +62,7 @@ class Graph(Protocol):
     size: int
     kernels: int
     library_calls: int
-    checks: list[tuple[Location, Any]]
+    checks: list[tuple[Location, int, Any]]  # each with the number that it tests, and the outcome
     branches: list[tuple[Location, Any]]  # the checks on tensors' values
     fallback: BreakInfo | None  # why the backend refused it
     avoidable: Location | None  # the line that it refused, if the rest could be compiled without it
@@ -83,12 +84,15 @@ class Segment:
         self.recording_seconds = 0.0
         self.reason = ""
         self.interruptible = False  # whether it has no halfway for Ctrl-C to stop at
+        self.takes_turns = False  # with other threads' replays that change the same objects
 
 
 def suspend(rec: Recording, cause: BreakInfo | None) -> Suspended:
     """The state at a break. Locals that no code can read are let go, unless that could run a finalizer."""
     for frame in rec.frames:
         _drop_dead_locals(rec, frame)
+    for code in dict.fromkeys(frame.code for frame in rec.frames if not (frame.code.is_own or frame.code.reads_locals)):
+        rec.expect("{0}.reads_locals", (code,), False, f"whether other code reads the locals of {code.title}")
     assert rec.pending is not None
     function, args, kwargs = rec.pending
     return Suspended(rec.frames, function, tuple(args), kwargs, cause)
@@ -98,9 +102,10 @@ def _drop_dead_locals(rec: Recording, frame: Frame) -> None:
     live = frame.code.live[frame.pc]
     if frame.pc:  # the operation in progress may yet raise
         live |= frame.code.live[frame.pc - 1]
+    dropped = frame.dropped = getattr(frame, "dropped", {})
     for slot, value in enumerate(frame.locals):
-        if not live >> slot & 1 and not _has_lifetime(rec, value):
-            frame.locals[slot] = NULL
+        if not live >> slot & 1 and value is not NULL and not _has_lifetime(rec, value):
+            dropped[slot], frame.locals[slot] = value, NULL
 
 
 def _has_lifetime(rec: Recording, value: Any) -> bool:
@@ -126,6 +131,9 @@ def finish(rec: Recording, result: Any, start: Location | None) -> Segment:
         builder.built[id(cause)] = cause
     rec.script.result = builder.operand(result)
     builder.fill()
+    if rec.has_output:
+        operands = raise_first, builder.operand(rec.failures), rec.script.result
+        rec.script.effects.append(Step("{1} and {0}({1}, {2})", operands))
     for frame in rec.generators:
         if frame.state == states.COLLECTED or (needs_closing(frame) and id(frame) not in builder.built):
             error = Unbuildable(frame)
@@ -135,6 +143,9 @@ def finish(rec: Recording, result: Any, start: Location | None) -> Segment:
     _guard_distinct(rec)
     segment = Segment(rec.script, graph, start, cause)
     segment.interruptible = not (rec.effects or cause) and (graph is None or graph.size == 1)
+    if rec.changed and not segment.interruptible:
+        rec.script.effects.insert(0, Step(f"turn and turn.claim({EACH})", tuple(rec.changed.values())))
+        segment.takes_turns = True
     return segment
 
 

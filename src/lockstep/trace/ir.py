@@ -151,6 +151,8 @@ class Trace:
 
     `varying` gives the dims of inputs whose sizes may differ from their types. The strides of those inputs are free
     too. A program raises `Misfit` for sizes or strides that it was not compiled for.
+
+    `grad_dtypes` gives the `grad_dtype` of the inputs for which it is not their own dtype.
     """
 
     tensors: tuple[TensorVar, ...]
@@ -160,6 +162,7 @@ class Trace:
     outputs: tuple[Var, ...]
     varying: Mapping[TensorVar, tuple[int, ...]] = field(default_factory=dict)
     job: Job | None = None
+    grad_dtypes: Mapping[TensorVar, torch.dtype | None] = field(default_factory=dict)
 
 
 class Timing(NamedTuple):

@@ -50,6 +50,9 @@ class Replay:
         self.trace = trace
         self.values: dict[Var, Any] = dict(zip((*trace.tensors, *trace.numbers), (*tensors, *numbers), strict=True))
         self.checks_passed = 0
+        for var, dtype in trace.grad_dtypes.items():  # a stand-in has to be told what a real input already has
+            if self.values[var].is_leaf:
+                self.values[var].grad_dtype = dtype
 
     def run(self) -> list[Any]:
         for mode, nodes in groupby(self.trace.nodes, lambda node: node.mode if isinstance(node, Call) else None):

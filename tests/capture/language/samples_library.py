@@ -401,3 +401,46 @@ def sample_copy_of_a_partial(n, state):
     twin = copy.deepcopy(functools.partial(sorted, state.items, reverse=bool(n)))
     state.log.append(twin())
     return twin.args[0] is state.items, twin.keywords, "<lambda>" in str(lambda: n), "attempt" in repr(attempt)
+
+
+def _callers_local(name, depth=1):
+    return sys._getframe(depth).f_locals[name]
+
+
+def _evaluate(expression):
+    os.getpid()  # by this break, no line of the caller reads its locals any more
+    frame = inspect.currentframe().f_back
+    return eval(expression, frame.f_globals, frame.f_locals), frame.f_code.co_name
+
+
+@breaks
+def sample_helper_reads_its_callers_locals(n, state):
+    doubled, shared = n * 2, [n]
+
+    def nested(depth):
+        return nested(depth - 1) if depth else (_callers_local("doubled", 7), shared)
+
+    first = _callers_local("doubled"), nested(5)
+    tripled = n * 3
+    return first, _evaluate("tripled + shared[0]")
+
+
+@breaks
+def sample_helper_reads_the_stack(n, state):
+    def describe():
+        entry = inspect.stack(0)[1]
+        return entry.function, entry.lineno, sorted(entry.frame.f_locals)
+
+    unused = n
+    return describe()
+
+
+@breaks
+def sample_frame_is_kept_while_its_locals_change(n, state):
+    def own_locals(k):
+        return sys._getframe().f_locals
+
+    frame, value = sys._getframe(), n
+    before = frame.f_locals["value"]
+    value += 10
+    return before, frame.f_locals["value"], own_locals(n)["k"], frame.f_back.f_code.co_name

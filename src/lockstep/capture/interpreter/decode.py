@@ -47,7 +47,7 @@ class Code:
         self.locations: list[Location] = []
         self.handlers: list[Handler | None] = []
         self.stops: dict[int, tuple[int, int, bool]] = {}
-        self.reads_locals = False
+        self.reads_locals = "f_locals" in code.co_names
         self.problem = "it is asynchronous" if code.co_flags & _ASYNC else self._translate()
 
     def _translate(self) -> str | None:
@@ -84,6 +84,11 @@ class Code:
             start, end = starts[entry.start], starts.get(entry.end, len(self.ops))
             self.handlers[start:end] = [Handler(starts[entry.target], entry.depth, entry.lasti)] * (end - start)
         return None
+
+    def keep_locals(self) -> None:
+        """Count every local as live from now on, because other code has been seen to read them from the frame."""
+        self.reads_locals = True
+        vars(self).pop("live", None)
 
     @cached_property
     def live(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""Interpreted frames, and the real frames that stand for them in tracebacks, warnings and log records."""
+"""Interpreted frames, and the real frames that stand for them in tracebacks."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import islice
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
@@ -17,11 +16,17 @@ from lockstep.errors import Location
 # The states of a frame. All but the first belong to generators, and the last to one that was closed by dropping it.
 FUNCTION, CREATED, SUSPENDED, RUNNING, FINISHED, COLLECTED = range(6)
 
+RELAYED = "relayed_call"  # the name that marks the frames of `callers.py`
+
 
 class Frame:
-    """`pc` is the next operation to run, and `handled` the exception of the `except` block that the frame is in."""
+    """`pc` is the next operation to run, and `handled` the exception of the `except` block that the frame is in.
 
-    __slots__ = ("code", "globals", "handled", "locals", "pc", "stack", "state")
+    After a break in a recording, `dropped` has the locals that a replay would have let go.
+    """
+
+    __slots__ = ("code", "dropped", "globals", "handled", "locals", "pc", "stack", "state")
+    dropped: dict[int, Any]
 
     def __init__(self, code: Code, namespace: dict[str, Any], slots: list[Any]) -> None:
         self.code = code
@@ -83,46 +88,17 @@ def user_location(frames: Sequence[Frame]) -> Location | None:
     return next((frame.location for frame in reversed(frames) if not frame.code.is_own), None)
 
 
-# All on one line, so that replacing its first line number moves the whole of it.
-_RELAY = (lambda relayed_call, args, kwargs: relayed_call(*args, **kwargs)).__code__
-_RELAYED_FRAMES = 4  # enough for the `stacklevel` that warnings use in practice
-
-Caller = tuple[CodeType, dict[str, Any]]
-
-
-@lru_cache(maxsize=4096)
-def _relay_code(file: str, line: int, name: str) -> CodeType:
-    return _RELAY.replace(co_filename=file, co_firstlineno=line, co_name=name, co_qualname=name)
-
-
-def _relay_for(frame: Frame) -> CodeType:
-    return _relay_code(frame.location.file, frame.location.line, frame.code.code.co_name)
-
-
-def callers(frames: Sequence[Frame]) -> list[Caller]:
-    """What `call_from` needs to imitate the innermost frames, innermost first."""
-    visible = islice((frame for frame in reversed(frames) if not frame.code.is_own), _RELAYED_FRAMES)
-    return [(_relay_for(frame), frame.globals) for frame in visible]
-
-
-def call_from(stack: Sequence[Caller], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Call `function` beneath real frames that have the interpreted ones' files, lines and globals."""
-    for code, namespace in stack:
-        function, args, kwargs = FunctionType(code, namespace), (function, args, kwargs), {}
-    return function(*args, **kwargs)
-
-
 @lru_cache(maxsize=1024)
-def _finished_frame(code: CodeType, file: str) -> FrameType:
+def _finished_frame(file: str, line: int, name: str) -> FrameType:
     # A generator's frame has no link to its caller, so keeping it keeps nothing else alive.
-    blank = (lambda: (yield)).__code__.replace(co_filename=file, co_firstlineno=code.co_firstlineno)
-    return FunctionType(blank.replace(co_name=code.co_name, co_qualname=code.co_name), {})().gi_frame
+    blank = (lambda: (yield)).__code__.replace(co_filename=file, co_firstlineno=line)
+    return FunctionType(blank.replace(co_name=name, co_qualname=name), {})().gi_frame
 
 
 def add_to_traceback(error: BaseException, frame: Frame) -> None:
     if not frame.code.is_own:
         where = frame.location
-        stand_in = _finished_frame(_relay_for(frame), where.file)
+        stand_in = _finished_frame(where.file, where.line, frame.code.code.co_name)
         BaseException.with_traceback(error, TracebackType(error.__traceback__, stand_in, -1, where.line))
 
 
@@ -131,7 +107,7 @@ def without_own_frames(error: BaseException) -> BaseException:
     entry = error.__traceback__
     while entry is not None:
         code = entry.tb_frame.f_code
-        if not (code.co_filename.startswith(OWN_FOLDER) or code.co_varnames == _RELAY.co_varnames):
+        if not (code.co_filename.startswith(OWN_FOLDER) or RELAYED in code.co_varnames + code.co_names):
             break
         entry = entry.tb_next
     return BaseException.with_traceback(error, entry)

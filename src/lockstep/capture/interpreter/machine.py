@@ -9,11 +9,10 @@ from types import CellType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
 from lockstep.capture.interpreter import frames as states
+from lockstep.capture.interpreter.callers import call_beneath
 from lockstep.capture.interpreter.frames import (
     Frame,
     add_to_traceback,
-    call_from,
-    callers,
     handled_exception,
     too_deep,
     without_own_frames,
@@ -68,13 +67,13 @@ class Machine:
                 return function(*args, **(kwargs or {}))
             handled = handled_exception(self.frames)
             if handled is None:
-                return call_from(callers(self.frames), function, args, kwargs or {})
+                return call_beneath(self.frames, function, args, kwargs or {})
             traceback, context = handled.__traceback__, handled.__context__
             try:
                 raise handled  # so that the callee's `sys.exc_info()` sees it
             except BaseException:
                 handled.__traceback__, handled.__context__ = traceback, context
-                return call_from(callers(self.frames), function, args, kwargs or {})
+                return call_beneath(self.frames, function, args, kwargs or {})
         except BaseException as error:
             raise Raised(without_own_frames(error)) from None
 
@@ -146,10 +145,15 @@ class Machine:
     def generator_made(self, frame: Frame) -> None:
         pass
 
+    def poll(self) -> None:
+        """Called at each jump, so that even a loop that makes no calls comes by."""
+
 
 def _finish(frame: Frame) -> bool:
     """Release what a frame holds, and say whether it was a generator's."""
-    frame.locals, frame.stack, frame.handled = [], [], None
+    frame.stack, frame.handled = [], None
+    if frame.state != states.FUNCTION or not frame.code.reads_locals:  # `f_locals` outlives a function
+        frame.locals, frame.dropped = [], {}
     if frame.state == states.FUNCTION:
         return False
     frame.state = states.FINISHED
@@ -282,6 +286,7 @@ def _interleave(machine: Machine, frame: Frame, _: None) -> None:
 
 
 def _jump(machine: Machine, frame: Frame, target: int) -> None:
+    machine.poll()
     frame.pc = target
 
 

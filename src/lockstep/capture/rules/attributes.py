@@ -30,7 +30,7 @@ from lockstep.capture.interpreter import prelude, primitives
 from lockstep.capture.interpreter.machine import Enter, Generator, Raised
 from lockstep.capture.interpreter.primitives import ABSENT, MISSING
 from lockstep.capture.pure import derive, query
-from lockstep.capture.recording import Recording
+from lockstep.capture.recording import Recording, adjust
 from lockstep.capture.registry import FINDERS, Break, Rule, methods, rule
 from lockstep.capture.rules.calls import call_special
 from lockstep.capture.values import c_function, type_slot
@@ -122,6 +122,8 @@ def _of_module(rec: Recording, module: Any, name: str) -> Any:
 
 def _of_class(rec: Recording, cls: type, name: str) -> Any:
     meta = lookup(rec, type(cls), name)
+    if (id(cls), name) in rec.lookups and name in vars(cls):
+        class_entry(rec, cls, name)  # which notices a change by another thread
     if not _is_data_descriptor(rec, meta) and (found := lookup(rec, cls, name)) is not MISSING:
         return bind(rec, found, MISSING, cls)
     return meta if meta is MISSING else bind(rec, meta, cls, type(cls))
@@ -279,8 +281,11 @@ def _set_on_class(rec: Recording, setter: Any, cls: type, name: str, value: Any 
     if value is MISSING:
         class_entry(rec, cls, name)
     view, keys = class_view(rec, cls), list(vars(cls))
+    if how := rec.increment(view.known.get(name), value, getattr, setter):
+        setter, args = adjust, (cls, name, *how)
     rec.native(setter, *args)
     rec.defer(setter, *args)
+    rec.changed[id(cls)] = rec.operand(cls)
     view.entry = keys if view.entry is None else view.entry
     view.known[name] = value
     rec.lookups.clear()

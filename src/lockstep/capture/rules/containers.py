@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import deque
+from functools import partial
 from typing import Any
 
 from lockstep.capture.contents import (
@@ -12,19 +13,21 @@ from lockstep.capture.contents import (
     base_of,
     change_keyed,
     items_of,
+    keep_item,
     keyed_view,
     keys_of,
     listed,
     lookup,
     members_of,
     open_sequence,
+    read_at,
     read_item,
     sequence_view,
 )
 from lockstep.capture.interpreter import prelude
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.pure import derive, pinned
-from lockstep.capture.recording import Fresh, Recording
+from lockstep.capture.recording import Fresh, Recording, adjust
 from lockstep.capture.registry import Break, methods, redirect, rule
 from lockstep.capture.rules.operators import is_plain
 
@@ -69,7 +72,11 @@ def _initialise(rec: Recording, method: Any, container: Any, iterable: Any = (),
 def _length(rec: Recording, method: Any, sequence: Any) -> int:
     view = sequence_view(rec, sequence)
     if view is None or view.items is not None or view.base is not list:
-        return rec.native(method, open_sequence(rec, sequence))
+        length = rec.native(method, open_sequence(rec, sequence))
+        if view is not None:
+            rec.confirm(length, method(sequence))
+        return length
+    rec.confirm(view.length + len(view.appended), method(sequence))
     key = id(sequence), "len"
     if key not in rec.memo:
         rec.memo[key] = rec.symbol(view.length, ref=rec.bind("list.__len__({0})", (view.ref,), "len({0})"))
@@ -85,22 +92,27 @@ def _item(rec: Recording, method: Any, sequence: Any, index: Any) -> Any:
         # Reading part of a list leaves its length free, so a history that grows by the step keeps its guards.
         symbol, added = rec.varying(index), len(view.appended)
         if type(index) is int and symbol and symbol.ref and not added and -view.length <= index < view.length:
-            return read_item(rec, view, symbol.ref, method(sequence, index))
+            return read_at(rec, sequence, index, method(sequence, index), partial(read_item, rec, view))
         index = pinned(rec, index)
         if type(index) is int and -added <= index < 0:
             return view.appended[index]
         if type(index) is int and -view.length - added <= index < view.length:
             position = index + added if index < 0 else index
-            key = id(sequence), position
-            if key not in rec.memo:
-                rec.memo[key] = read_item(rec, view, position, method(sequence, index))
-            return rec.memo[key]
+            if position not in view.known:
+                view.known[position] = read_item(rec, view, position, method(sequence, index))
+            elif list.__len__(sequence) == view.length + added:
+                rec.confirm(view.known[position], method(sequence, index))
+            return view.known[position]
         if type(index) is slice and index.stop is index.step is None and type(index.start) is int and index.start < 0:
             if -index.start <= added:
                 return view.appended[index]
             tail = method(sequence, index)[: -added or None]
             return items_of(rec, read_item(rec, view, slice(index.start + added, None), tail)) + view.appended
-    return rec.native(method, open_sequence(rec, sequence), pinned(rec, index))
+    copy = open_sequence(rec, sequence)
+    found = rec.native(method, copy, pinned(rec, index))
+    if view is not None and type(index) is int and len(copy) == view.base.__len__(sequence):
+        rec.confirm(found, method(sequence, index))
+    return found
 
 
 def _require_plain_copy(method: Any, sequence: Any) -> None:
@@ -159,9 +171,15 @@ def _change(rec: Recording, method: Any, sequence: Any, *args: Any) -> Any:
             return rec.call(prelude.with_items, (method, len(args), sequence, *args))
         stored = (tuple(items),)
     args = (*pinned(rec, numbers), *stored)
-    copy = open_sequence(rec, sequence)
+    if numbers and (view := sequence_view(rec, sequence)) and view.items is None:
+        keep_item(rec, view, sequence, numbers[0])
+    copy, how = open_sequence(rec, sequence), None
+    if method is list.__setitem__ and copy is not sequence and len(args) == 2 and args[0] in range(len(copy)):
+        how = rec.increment(copy[args[0]], args[1], list.__getitem__, method)
     result = rec.native(method, copy, *args)
-    if copy is not sequence:
+    if how:
+        rec.write(adjust, sequence, args[0], *how)
+    elif copy is not sequence:
         rec.write(method, sequence, *args)
     return sequence if result is copy else result
 

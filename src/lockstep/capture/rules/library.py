@@ -21,26 +21,45 @@ from typing import Any
 
 from lockstep.capture.contents import behind_proxy, fetch, lookup
 from lockstep.capture.interpreter import prelude, primitives
+from lockstep.capture.interpreter.callers import STACK_WALKERS, callers
 from lockstep.capture.interpreter.decode import decode
-from lockstep.capture.interpreter.frames import call_from, callers, handled_exception
+from lockstep.capture.interpreter.frames import Frame, handled_exception
+from lockstep.capture.interpreter.handlers import has_handler, may_catch
 from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.interpreter.primitives import MISSING
+from lockstep.capture.output import FAILED, Output
 from lockstep.capture.pure import data, derive, pinned, query
 from lockstep.capture.recording import Effect, Lesson, Recording
-from lockstep.capture.registry import Break, methods, redirect, rule, type_rule
+from lockstep.capture.registry import Break, methods, name_of, redirect, rule, type_rule
 from lockstep.capture.steps import call_template
 from lockstep.capture.values import is_constant
 
 
 def emit(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> None:
     """Call an output function now and after each replay, from frames that look like the caller's."""
-    stack = callers(rec.frames)
+    if reason := rec.lessons.get((rec.where(), FAILED)):
+        raise Break(reason)
+    output = Output(() if function is print else callers(rec.frames), rec.where())
     try:
         rec.call_natively(function, args, kwargs)
     except Raised:
         rec.spoil(f"{function.__name__}() raised an exception")
         raise
-    rec.defer(call_from, tuple(stack), function, args, kwargs)
+    rec.defer(output.make, rec.failures, function, args, kwargs)
+    rec.has_output = True
+    if not has_handler(rec.frames):
+        output.ends_segment = True
+        rec.last_outputs.append(output)
+
+
+def _refuse_if_caught(rec: Recording, frames: list[Frame]) -> None:
+    if rec.may_resume and may_catch(frames):
+        raise Break("an error from this output could be caught, so it can't wait for the end of the graph")
+
+
+def _condition_of(file: Any) -> str:
+    """A replay can't take back its program if a file turns out to be unusable, so a recording tries each one first."""
+    return repr([getattr(file, fact, None) for fact in ("name", "mode", "encoding", "closed")])
 
 
 @rule(print)
@@ -54,14 +73,11 @@ def _print(rec: Recording, _: Any, *values: Any, file: Any = None, **options: An
         file = rec.call(getattr, (rec.fixed(sys), "stdout"))
     if id(file) not in rec.outside and file is not None:
         raise Break("it prints to an object made in the same call")
-    options = data(rec, options, [])
-    try:
-        rec.native(print, *values, file=file, **options)
-    except Raised:
-        rec.spoil("print() raised an exception")
-        raise
-    rec.defer(print, *values, file=file, **options)
-    return None
+    _refuse_if_caught(rec, rec.frames)
+    if file is not None and (id(file), "condition") not in rec.memo:
+        rec.memo[id(file), "condition"] = condition = _condition_of(file)
+        rec.expect("{1}({0})", (rec.outside[id(file)], _condition_of), condition, "the file {0}", "==")
+    return emit(rec, print, *values, file=file, **data(rec, options, []))
 
 
 rule(logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel, sys.getrecursionlimit)(query)
@@ -72,6 +88,8 @@ rule(threading.get_ident, threading.current_thread, threading.main_thread)(query
 def _log(rec: Recording, log: Any, logger: Any, level: int, message: Any, args: Any, **options: Any) -> Any:
     if options.get("exc_info") or options.get("stack_info"):
         raise Break("it logs a traceback")
+    # The stock handlers report their own errors, so only a `try` right around the line is taken to expect one.
+    _refuse_if_caught(rec, [frame for frame in rec.frames if frame.code.is_user][-1:])
     try:
         contents = data(rec, (level, message, args), [])
     except Break:
@@ -80,13 +98,20 @@ def _log(rec: Recording, log: Any, logger: Any, level: int, message: Any, args: 
     return emit(rec, log, logger, *contents, **data(rec, options, []))
 
 
-def _warnings_can_raise() -> int:
-    return sum(action == "error" for action, *_ in warnings.filters)
+def _filters_that_decide_errors() -> list[Any]:
+    """A filter matters only if it turns warnings into errors, or comes before one that does."""
+    filters = list(warnings.filters)
+    while filters and filters[-1][0] != "error":
+        filters.pop()
+    return filters
 
 
 @rule(warnings.warn)
 def _warn(rec: Recording, warn: Any, /, *args: Any, **kwargs: Any) -> None:
-    rec.pin(query(rec, rec.fixed(_warnings_can_raise)))
+    deciding = _filters_that_decide_errors
+    if (deciding, "guarded") not in rec.memo:
+        rec.memo[deciding, "guarded"] = True
+        rec.expect("{0}()", (deciding,), deciding(), "the filters that make warnings errors", "==")
     emit(rec, warn, *data(rec, args, []), **data(rec, kwargs, []))
 
 
@@ -145,6 +170,11 @@ def _json(rec: Recording, function: Any, value: Any, /, **options: Any) -> Any:
 
 rule(sys.intern)(derive)
 redirect(functools.cached_property.__get__, prelude.cached_property)
+
+
+@rule(*STACK_WALKERS)
+def _walk_the_stack(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    raise Break(f"{name_of(function)} looks at the frames of the running code")
 
 
 @rule(sys.exc_info, sys.exception)

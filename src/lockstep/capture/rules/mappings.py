@@ -182,8 +182,12 @@ def _update(rec: Recording, method: Any, mapping: Any, /, *args: Any, **kwargs: 
 
 @rule(prelude.merge_mapping)
 def _merge(rec: Recording, merge: Any, into: dict[Any, Any], source: Any, keywords: bool) -> Any:
-    if type(source) is dict and id(into) not in rec.outside:
-        return rec.native(merge, into, dict(entries_of(rec, source)), keywords)
+    if type(source) is dict:
+        entries = dict(entries_of(rec, source))
+        if id(into) not in rec.outside:
+            return rec.native(merge, into, entries, keywords)
+        if not keywords or all(fetch(rec, into, key) is MISSING for key in entries):
+            return _update(rec, dict.update, into, entries)
     return rec.call(prelude.merge_any_mapping, (into, source, keywords))
 
 

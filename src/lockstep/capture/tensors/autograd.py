@@ -13,7 +13,7 @@ from lockstep.capture.recording import LONG_LOOP
 from lockstep.capture.registry import Break, rule
 from lockstep.capture.tensors.job import reduced_by_ddp
 from lockstep.capture.tensors.operations import record
-from lockstep.capture.tensors.recording import TensorRecording
+from lockstep.capture.tensors.recording import TensorRecording, hook_finders
 
 _MOST_ROUNDS = 17  # of a loop around `backward` in one trace; fewer are taken for gradient accumulation
 
@@ -53,12 +53,13 @@ def _leaves(rec: TensorRecording, roots: Any) -> list[torch.Tensor]:
         if torch_private.is_python_node(node):
             raise Break(f"backward runs {node.name()}, which is written in Python")
         if leaf is not None:
-            if _has_hooks(node):
-                raise Break("backward runs a hook on a parameter's gradient accumulator")
             leaves.append(leaf)
-    for leaf in leaves:
-        if any(getattr(leaf, hooks) for hooks in torch_private.TENSOR_HOOKS):
-            raise Break("backward runs a hook on a tensor")
+    for find, place in hook_finders().items():
+        if find(leaves):
+            hooked = next(leaf for leaf in leaves if find([leaf]))
+            if id(hooked) in rec.outside:  # so that this break ends when the hook is removed
+                rec.expect("{0}([{1}])", (find, rec.outside[id(hooked)]), True, "the presence of a hook on {1}")
+            raise Break(f"backward runs a hook on {place}")
     rec.unhooked.update((id(leaf), rec.outside[id(leaf)]) for leaf in leaves if id(leaf) in rec.outside)
     rec.thawed = None
     return leaves
@@ -79,15 +80,6 @@ def _nodes(roots: list[Any]) -> Iterator[Any]:
             seen.add(node)
             yield node
             roots += [following for following, _ in node.next_functions]
-
-
-def _has_hooks(node: Any) -> bool:
-    """A node's Python hooks can't be listed, but the handle of a new one leads to the rest."""
-    for register in (node.register_hook, node.register_prehook):
-        with register(print) as handle:
-            if len(handle.hooks_dict_ref()) > 1:
-                return True
-    return False
 
 
 _APPLY = vars(torch.autograd.Function)["apply"]

@@ -135,7 +135,7 @@ class TraceGraph:
         self.numbers = numbers
         self.ranges = ranges
         self.size = len(trace.nodes)
-        self.checks = [(node.where, node.number.example) for node in trace.nodes if isinstance(node, Check)]
+        self.checks = [(n.where, n.number.id, n.number.example) for n in trace.nodes if isinstance(n, Check)]
         self.branches = [
             (n.where, n.number.example) for n in trace.nodes if isinstance(n, Check) and n.number not in sizes
         ]

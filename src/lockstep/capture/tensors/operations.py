@@ -65,6 +65,7 @@ _REFUSED = {
         ),
         "depends on where a tensor's memory is",
     ),
+    "_print": "is called for its output, which has to come in its turn",
     **dict.fromkeys(_names("apply_ map_ map2_"), "calls Python for each element"),
     **dict.fromkeys(_names("retain_grad as_subclass _make_subclass __new__ __init__"), "is not supported"),
     **dict.fromkeys(

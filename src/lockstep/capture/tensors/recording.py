@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 import weakref
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from lockstep.capture.registry import Break, name_of
 from lockstep.capture.steps import EACH, Ref, Step, call_template
 from lockstep.capture.tensors.graph import SIZES_VARY, InputGuard, TraceGraph, any_has, varying_dim
 from lockstep.capture.tensors.job import guarded_job
+from lockstep.capture.tensors.leaves import any_accumulator_has_hooks
 from lockstep.capture.tensors.numbers import NumberRecording
 from lockstep.capture.values import Symbol
 from lockstep.torch_private import is_ordinary
@@ -63,6 +66,7 @@ class TensorRecording(NumberRecording):
         self.began_in_inference_mode = torch.is_inference_mode_enabled()
         self.new_data: dict[int, torch.Tensor] = {}  # for the inputs whose `.data` an effect will set
         self._variables: dict[int, TensorVar] = {}
+        self._versions: dict[TensorVar, int] = {}  # of the inputs, on entry
         self._watchers: dict[int, weakref.ref[torch.Tensor]] = {}
         self._results = self.script.bind(Step("", ()), [])
         for what, (probe, *args) in torch_private.THREAD_HOOKS.items():
@@ -89,7 +93,10 @@ class TensorRecording(NumberRecording):
 
     def close(self) -> None:
         self.log_settings()
-        for tensor, var, leaf in self.inputs:  # an effect makes this change, so the program must not
+        for tensor, var, leaf in self.inputs:
+            if var in self.grads or _version_of(tensor) != self._versions[var]:
+                self.changed[id(tensor)] = self.outside[id(tensor)]
+            # An effect makes this change, so the program must not.
             if leaf and tensor.is_leaf and tensor.requires_grad != var.type.requires_grad:
                 self.add_call(torch.Tensor.requires_grad_, (var, var.type.requires_grad), {}, var)
         if cleared := [tensor for tensor in self.discarded if tensor.grad is None]:  # the program sees no change
@@ -130,6 +137,7 @@ class TensorRecording(NumberRecording):
                 )
             var = self._variables[id(tensor)] = TensorVar(next(self.ids), TensorType.of(tensor))
             self.inputs.append((tensor, var, tensor.is_leaf))
+            self._versions[var] = _version_of(tensor)
             self.distinct.update(TENSORS)
             if dims := self._varying_dims(tensor):
                 self.varying_inputs[var] = dims
@@ -148,6 +156,8 @@ class TensorRecording(NumberRecording):
 
     def add_call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         self.busy.update([frame.code for frame in self.frames])
+        while self.last_outputs:
+            self.last_outputs.pop().ends_segment = False
         self.nodes.append(Call(target, args, kwargs, result, self.mode(), self.here()))
         if self.varying_tensors:
             used = list(variables_in((args, tuple(kwargs.values()))))
@@ -252,27 +262,50 @@ class TensorRecording(NumberRecording):
             else:
                 self.expect("{0}({1})", (guard, tensors), True, explain=guard.explain)
             self.script.guards[-1].learn = guard.learn if self.dynamic is not False else None
-        self._expect_none(self.bare, "__dict__", "has an attribute now")
-        for hooks in torch_private.TENSOR_HOOKS:
-            self._expect_none(self.unhooked, hooks, "has a hook now")
+        self._expect_none(self.bare, [any_has("__dict__")], "has an attribute now")
+        self._expect_none(self.unhooked, list(hook_finders()), "has a hook now")
         if not self.nodes:
             return None
         variables = tuple(var for _, var, _ in self.inputs)
         nodes, outputs = tuple(self.nodes), tuple(self.outputs)
         trace = Trace(variables, tuple(self.numbers), self.grads, nodes, outputs, self.varying_inputs, self.job)
+        trace = replace(trace, grad_dtypes=self._guard_grad_dtypes())
         graph = TraceGraph(trace, self.backend, self.numbers, self.ranges, self.sizes, self.began_in_inference_mode)
         numbers = self.bind(f"[{EACH}]", tuple(self.numbers.values()))
         self.script.effects.insert(0, Step("{0}({1}, {2})", (graph.run, tensors, numbers), target=self._results.name))
         return graph
 
-    def _expect_none(self, tensors: dict[int, Ref], name: str, complaint: str) -> None:
-        refs, find = tuple(tensors.values()), any_has(name)
+    def _expect_none(self, tensors: dict[int, Ref], finders: list[Any], complaint: str) -> None:
+        refs = tuple(tensors.values())
 
-        def explain(_: Any, values: list[Any]) -> str:
+        def explain(find: Any, values: list[Any]) -> str:
             return next(f"{ref.describe()} {complaint}" for ref, t in zip(refs, values, strict=True) if find([t]))
 
         if refs:
-            self.expect("{0}({1})", (find, self.bind(f"[{EACH}]", refs)), False, explain=explain)
+            listed = self.bind(f"[{EACH}]", refs)
+            for find in finders:
+                self.expect("{0}({1})", (find, listed), False, explain=explain)
+
+    def _guard_grad_dtypes(self) -> dict[TensorVar, torch.dtype | None]:
+        """Returns those that are not the tensor's own dtype. They matter only where the trace has gradients."""
+        unusual = {}
+        differentiates = self.grads or any(isinstance(node, Call) and node.mode.grad for node in self.nodes)
+        for tensor, var, leaf in self.inputs if differentiates else ():
+            if leaf and tensor.is_leaf and (var.type.requires_grad or var in self.grads):
+                self.expect("{0}.grad_dtype", (self.outside[id(tensor)],), tensor.grad_dtype)
+                if tensor.grad_dtype is not var.type.dtype:
+                    unusual[var] = tensor.grad_dtype
+        return unusual
+
+
+def hook_finders() -> dict[Callable[[list[torch.Tensor]], bool], str]:
+    """For each place where a leaf can have hooks, the function that says whether any of a list has one there."""
+    on_tensors = dict.fromkeys(map(any_has, torch_private.TENSOR_HOOKS), "a tensor")
+    return {any_accumulator_has_hooks: "a parameter's gradient accumulator", **on_tensors}
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else torch_private.version_of(tensor)
 
 
 def _clear_grads(*tensors: torch.Tensor) -> None:
