@@ -42,7 +42,10 @@ def _binary_rule(name: str, reflected: str, in_place: str | None, symbol: str, c
     def binary(rec: Recording, function: Any, left: Any, right: Any) -> Any:
         first, second = type(left), type(right)
         if (is_plain(left) and is_plain(right)) or (first is str and name == "__mod__"):
-            return derive(rec, function, left, right)
+            result = derive(rec, function, left, right)
+            if name in ("__add__", "__sub__") and id(left) in rec.symbols and id(result) in rec.symbols:
+                rec.memo[id(result), "sum"] = function, left, right  # for `Recording.increment`
+            return result
         if first in ARRAYS and (second in ARRAYS or second in (int, float, bool)):
             own = in_place if in_place and lookup(rec, first, in_place) is not MISSING else name
             return call_special(rec, left, own, right)
@@ -268,7 +271,14 @@ def _subscript_rule(name: str) -> Rule:
 rule(operator.getitem)(_subscript_rule("__getitem__"))
 rule(operator.setitem)(_subscript_rule("__setitem__"))
 rule(operator.delitem)(_subscript_rule("__delitem__"))
-rule(len)(_subscript_rule("__len__"))
+
+
+@rule(len)
+def _len(rec: Recording, _: Any, obj: Any) -> Any:
+    method = lookup(rec, type(obj), "__len__")
+    if type(method) is types.WrapperDescriptorType:
+        return rec.call(method, (obj,))
+    return rec.native(len, obj) if method is MISSING else rec.call(prelude.length, (obj,))
 
 
 @rule(operator.contains)
