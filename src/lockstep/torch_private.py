@@ -192,6 +192,20 @@ def only_informs_dynamo(function: Any) -> bool:
     return place == ("torch._dynamo.mutation_guard", "GenerationTracker.tag")
 
 
+def keys_with_python_kernels(op: Operator) -> list[str]:
+    """The dispatch keys for which `torch.library` was given a function, less those that `custom_op` fills itself."""
+    if op.name() in torch._library.custom_ops.OPDEFS:
+        return []
+    stem = op.name().replace("::", "/")
+    entries = (entry.rpartition("/") for entry in list(torch.library._impls))
+    return [key or "CompositeImplicitAutograd" for name, _, key in entries if name.removesuffix(".default") == stem]
+
+
+def is_declared_effectful(op: Operator) -> bool:
+    entry = torch._library.simple_registry.singleton.find(op.name())
+    return getattr(getattr(entry, "effect", None), "effect", None) is not None
+
+
 OPAQUE_MODULES = ("torch._dynamo.eval_frame", "torch._inductor", "torch._functorch", "torch._tensor_str")
 
 
