@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
@@ -24,32 +25,55 @@ class Stats:
 
 
 @overload
-def compile(function: F, /, *, backend: Any = ..., fullgraph: bool = ..., dynamic: bool | None = ...) -> F: ...
-@overload
-def compile(*, backend: Any = ..., fullgraph: bool = ..., dynamic: bool | None = ...) -> Callable[[F], F]: ...
 def compile(
-    function: Any = None, /, *, backend: Any = "fuse", fullgraph: bool = False, dynamic: bool | None = None
+    function: F, /, *, backend: Any = ..., fullgraph: bool = ..., dynamic: bool | None = ..., check: int | None = ...
+) -> F: ...
+@overload
+def compile(
+    *, backend: Any = ..., fullgraph: bool = ..., dynamic: bool | None = ..., check: int | None = ...
+) -> Callable[[F], F]: ...
+def compile(
+    function: Any = None,
+    /,
+    *,
+    backend: Any = "fuse",
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    check: int | None = None,
 ) -> Any:
     """Compile a callable. An `nn.Module` is compiled in place and returned. Also works as a decorator.
 
     With `fullgraph=True`, a call raises `GraphBreak` where part of it would otherwise run eagerly.
     With `dynamic=None` a size becomes symbolic once it has been seen to change. With True the sizes of the arguments
     start that way, and with False every new size compiles again.
+    With `check=N`, each program's first call, and then every Nth, is compared with the `aten` backend. After a mismatch
+    it warns, keeps the right results and stays on that backend. The default is the variable `LOCKSTEP_CHECK`.
     """
     if function is None:
-        return functools.partial(compile, backend=backend, fullgraph=fullgraph, dynamic=dynamic)
+        return functools.partial(compile, backend=backend, fullgraph=fullgraph, dynamic=dynamic, check=check)
     if not callable(function):
         raise TypeError(f"lockstep.compile needs a callable, not a {type(function).__name__}")
     if dynamic not in (None, True, False):
         raise ValueError(f"dynamic must be None, True or False, not {dynamic!r}")
+    check = _interval(check)
     from lockstep import backends, wrappers
     from lockstep.integrations import _lightning
 
     if dynamic is None and not backends.is_own(backend):
         dynamic = False  # they are given exact sizes, so each shape costs a compilation and has to count as one
-    compiled = wrappers.wrap(function, backends.resolve(backend), fullgraph, dynamic)
+    compiled = wrappers.wrap(function, backends.resolve(backend, check), fullgraph, dynamic)
     _lightning.adopt(compiled)
     return compiled
+
+
+def _interval(check: int | None) -> int | None:
+    if check is None and (text := os.environ.get("LOCKSTEP_CHECK", "").strip()):
+        if not text.isdecimal():
+            raise ValueError(f"LOCKSTEP_CHECK must be a number of calls, or 0 for no checks, not {text!r}")
+        return int(text)
+    if check is not None and not (isinstance(check, int) and check >= 0):
+        raise ValueError(f"check must be a number of calls, or 0 for no checks, not {check!r}")
+    return check
 
 
 def disable(function: F) -> F:

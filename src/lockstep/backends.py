@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
 from lockstep.trace.ir import Backend, Program, Trace
 
 
@@ -17,30 +21,31 @@ def _aten(trace: Trace) -> Program:
     return pipeline.compile_trace(trace, pipeline.compile_for_aten)
 
 
-def _fuse(trace: Trace) -> Program:
+def _fuse(trace: Trace, every: int | None = None) -> Program:
     from lockstep.program import pipeline
 
-    return pipeline.compile_through_cache(trace)
+    return pipeline.compile_through_cache(trace, every)
 
 
-def _triton(trace: Trace) -> Program:
+def _triton(trace: Trace, every: int | None = None) -> Program:
     from lockstep.program import pipeline
 
-    return pipeline.compile_trace(trace, pipeline.compile_for_gpu)
+    return pipeline.compile_trace(trace, pipeline.checking(pipeline.compile_for_gpu, trace, every))
 
 
 _BY_NAME: dict[str, Backend] = {"eager": _eager, "aten": _aten, "fuse": _fuse, "triton": _triton}
 
 
-def resolve(backend: object) -> Backend:
+def resolve(backend: object, check: int | None = None) -> Backend:
     if is_own(backend):
-        return _BY_NAME[str(backend)]
+        found: Any = _BY_NAME[str(backend)]
+        return found if check is None or found in (_eager, _aten) else partial(found, every=check)
     from lockstep.integrations import _dynamo
 
     if callable(backend):
-        return _dynamo.callable_backend(backend)
+        return replace(_dynamo.callable_backend(backend), check_every=check or 0)
     if isinstance(backend, str) and (installed := _dynamo.installed_backend(backend)):
-        return installed
+        return replace(installed, check_every=check or 0)
     own = ", ".join(map(repr, _BY_NAME))
     raise ValueError(f"unknown backend {backend!r}: choose from {own}, or an installed torch.compile backend")
 

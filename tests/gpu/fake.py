@@ -5,6 +5,7 @@ nothing while they are captured, keep the addresses that they saw, and refuse a 
 """
 
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -155,19 +156,23 @@ def _dropout(x, p, train):
 @contextmanager
 def installed(monkeypatch):
     """Makes `backend="fuse"` use the fake, and eager's dropout its generator."""
-    compile_for_gpu, manual_seed = pipeline.compile_for_gpu, torch.manual_seed
+    manual_seed = torch.manual_seed
 
-    def moved_to_gpu(lowered):
+    def moved_to_gpu(compiler, lowered):
         graph = lowered.graph
         values = {*graph.given, *graph.escaping, *(v for node in graph.nodes for v in (*node.reads, *node.defines))}
         with pytest.MonkeyPatch.context() as moved:  # and back, since a later backward is lowered from the same values
             for value in values:
                 if value.size != 1 and value.dtype is not torch.int16:
                     moved.setattr(value, "device", WHERE)
-            return compile_for_gpu(lowered)
+            return compiler(lowered)
+
+    def backend(trace, every=None):
+        compiler = pipeline.checking(pipeline.compile_for_gpu, trace, every)
+        return pipeline.compile_trace(trace, partial(moved_to_gpu, compiler))
 
     GPU.reset()
-    monkeypatch.setattr(pipeline, "compile_through_cache", lambda trace: pipeline.compile_trace(trace, moved_to_gpu))
+    monkeypatch.setattr(pipeline, "compile_through_cache", backend)
     monkeypatch.setattr(devices, "find", lambda where: GPU)
     monkeypatch.setattr(randomness, "generators", lambda: [torch.default_generator, GPU.generator()])
     monkeypatch.setattr(torch, "manual_seed", lambda seed: GPU.generator().manual_seed(seed) and manual_seed(seed))

@@ -92,7 +92,8 @@ class _Speller:
         if kind is dict or isinstance(part, Mapping):
             return f"dict{self.spell(list(part.items()))}"
         if kind.__module__ == trace_ir.__name__ and kind not in _SPELT_EXACTLY:
-            return kind.__name__ + self.spell([getattr(part, field.name) for field in dataclasses.fields(part)])
+            fields = [getattr(part, field.name) for field in dataclasses.fields(part) if field.compare]
+            return kind.__name__ + self.spell(fields)
         self._fixed[id(part)] = part, repr(part) if kind in _SPELT_EXACTLY else _function_name(part)
         return self._fixed[id(part)][1]
 

@@ -11,10 +11,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import prod
 
+from lockstep.fuse.commit import overwrites
 from lockstep.fuse.ir import Kernel, Launch
 from lockstep.graph import layout
 from lockstep.graph.gpu import Batch, Philox
 from lockstep.graph.ir import Graph, Node, Value
+from lockstep.graph.loops import takes
 from lockstep.graph.sizes import Size, hint
 
 _SMALL = 4 << 20  # bytes that a launch may keep in memory by waiting until its result is needed
@@ -24,7 +26,8 @@ _MOST_KERNELS = 8  # in one batch, which bounds its time to compile
 
 def batch(graph: Graph) -> Graph:
     """`graph` is fused. Inputs are still written last, and masks are still drawn in order."""
-    finals, inputs = set(graph.updates.values()), set(graph.tensors)
+    replaces, inputs = overwrites(graph), set(graph.tensors)
+    finals = set(replaces)
     waiting: list[Node] = [
         node for node in graph.nodes if _casts_inputs(node, inputs) and finals.isdisjoint(node.defines)
     ]
@@ -43,7 +46,7 @@ def batch(graph: Graph) -> Graph:
             committed[node] = None
             finals.update(node.defines)
     nodes += _in_batches([node for node in waiting if node not in committed], {})
-    nodes += _in_batches(list(committed), {final: target for target, final in graph.updates.items()})
+    nodes += _in_batches(list(committed), replaces)
     return replace(graph, nodes=tuple(nodes))
 
 
@@ -62,11 +65,13 @@ def _can_wait(node: Node, inputs: set[Value]) -> bool:
 
 
 def _with_producers(nodes: Sequence[Node], values: Iterable[Value], chosen: set[Node]) -> set[Node]:
-    wanted = set(values)
+    """Also adds the readers of whatever a chosen node changes in place."""
+    wanted, changed = set(values), set[Value]()
     for node in reversed(nodes):
-        if node in chosen or not wanted.isdisjoint(node.defines):
+        if node in chosen or not wanted.isdisjoint(node.defines) or not changed.isdisjoint(node.reads):
             chosen.add(node)
             wanted.update(node.reads)
+            changed.update(takes(node).values())
     return chosen
 
 
@@ -83,7 +88,8 @@ def _in_batches(nodes: Sequence[Node], replaces: dict[Value, Value]) -> list[Nod
             if filled_to.get(base, span.stop) <= span.start:
                 ready[base] -= 1
             filled_to[result] = span.stop
-        overwritten = [last_read.get(replaces[value], -1) + 1 for value in node.defines if value in replaces]
+        lost = [*takes(node).values(), *(replaces[value] for value in node.defines if value in replaces)]
+        overwritten = [last_read.get(value, -1) + 1 for value in lost]
         depth = max([0, *ready.values(), *overwritten])
         depths |= dict.fromkeys(node.defines, depth)
         last_read |= {value: max(depth, last_read.get(value, 0)) for value in node.reads}

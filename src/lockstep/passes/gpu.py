@@ -34,7 +34,7 @@ def _accepts(node: Node) -> bool:
     return unordered and not torch.are_deterministic_algorithms_enabled()
 
 
-ABILITIES = Abilities(accepts=_accepts, enough_parts=256, fewest_band_rows=16)
+ABILITIES = Abilities(accepts=_accepts, enough_parts=256, fewest_band_rows=16, writes_parts=True)
 """A large GPU needs a few hundred blocks to be busy."""
 
 

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import torch
 
+from lockstep.fuse.commit import overwrites
 from lockstep.fuse.ir import Launch
 from lockstep.graph import run, schema
 from lockstep.graph.gpu import Batch, HostOp, Philox, views
 from lockstep.graph.ir import Graph, Node, Op, Scalar, Value, operands
+from lockstep.plan.check import verify_plan
 from lockstep.plan.memory import Plan, Region, plan_memory
 
 Launches = tuple[Launch | Philox, ...]
@@ -91,6 +93,7 @@ def plan_replay(graph: Graph, device: torch.device) -> Replay:
     homes = (*range(visible), *(places[value] for value in on_host if value in graph.updates))
     graph = host_updates_as_outputs(graph, on_host)
     memory = plan_memory(graph, {node for node in graph.nodes if writes_in_place(node)})
+    verify_plan(replace(graph, nodes=tuple(node for node in graph.nodes if not isinstance(node, Batch))), memory)
     values = (*graph.tensors, *(view.value for view in graph.outputs))
     hosted = {position for position, home in enumerate(homes) if values[home].device != device}
     carried = {position for position in hosted if values[position].nbytes <= _CARRIED_BYTES}
@@ -116,7 +119,7 @@ def _steps(nodes: Sequence[Node]) -> list[Step]:
 
 
 def _stages(graph: Graph, carried_home: set[Value]) -> Iterator[Stage]:
-    finals = set(graph.updates.values())
+    finals = overwrites(graph).keys()
     steps: list[Step] = []
     unchecked = unread = drawn = False
     for step in _steps(graph.nodes):

@@ -15,12 +15,13 @@ from typing import Any, Protocol
 import torch
 
 from lockstep.errors import Rerun
+from lockstep.graph.ir import Graph
 from lockstep.graph.signature import Binding, Template
 from lockstep.lower.interface import Interface, Result
 from lockstep.lower.lowering import Lowered
 from lockstep.program.aten import AtenProgram
 from lockstep.program.reference import Expected, memory_errors_unwrapped
-from lockstep.program.sized import SizedProgram, for_each_shape
+from lockstep.program.sized import SizedProgram, at, for_each_shape
 from lockstep.trace.ir import Number, Program, Timing, timings_of
 
 
@@ -61,8 +62,8 @@ class _Record:
 def checked(
     compiler: Callable[[Lowered], Program],
     lowered: Lowered,
-    every: int | None = None,
-    name_of_input: Callable[[int], str] = "input {}".format,
+    every: int | None,
+    name_of_input: Callable[[int], str],
 ) -> Program:
     """The program that `compiler` makes, with its calls compared as this module describes."""
     graph = lowered.graph
@@ -75,9 +76,20 @@ def checked(
     interfaces = Template(lowered.interface)
 
     def instantiate(binding: Binding) -> Program:
-        return CheckedProgram(program.at(binding), interfaces.at(binding), lambda: reference().at(binding), record)  # type: ignore[attr-defined]
+        return CheckedProgram(program.at(binding), interfaces.at(binding), lambda: at(reference(), binding), record)
 
-    return SizedProgram(lowered, program.graph, instantiate)
+    return _CheckedShapes(lowered, program.graph, instantiate, record)
+
+
+class _CheckedShapes(SizedProgram):
+    def __init__(
+        self, lowered: Lowered, graph: Graph, instantiate: Callable[[Binding], Program], record: _Record
+    ) -> None:
+        super().__init__(lowered, graph, instantiate)
+        self._record = record
+
+    def describe(self) -> str:
+        return "\n".join([*self._record.notices, super().describe()])
 
 
 class CheckedProgram:

@@ -25,6 +25,7 @@ class ForeignBackend:
     name: str
     compile_graph: GraphCompiler
     trains: bool = True
+    check_every: int = 0
 
     def __call__(self, trace: Trace) -> Program:
         shapes = [tuple(var.type.shape[dim] for dim in layout.memory_order(var.type.strides)) for var in trace.tensors]
@@ -32,7 +33,8 @@ class ForeignBackend:
         def build(lowered: Lowered) -> Program:
             return ForeignProgram(lowered, self, shapes)
 
-        return pipeline.compile_trace(trace, lambda lowered: for_each_shape(lowered, build))
+        compiler = pipeline.checking(lambda lowered: for_each_shape(lowered, build), trace, self.check_every)
+        return pipeline.compile_trace(trace, compiler)
 
 
 class ForeignProgram(AtenProgram):

@@ -30,6 +30,7 @@ from lockstep.passes.recompute import recompute_operands
 from lockstep.passes.scatters import scatter_in_place
 from lockstep.passes.sparse_rows import keep_rows_sparse
 from lockstep.program.aten import AtenProgram
+from lockstep.program.check import checked
 from lockstep.program.differentiable import Compiler, DifferentiableProgram, Pass
 from lockstep.program.memory import return_freed_pages
 from lockstep.program.native import NativeShapes
@@ -45,23 +46,29 @@ LOOP_PASSES: tuple[Pass, ...] = (prune, accumulate_products, scatter_in_place, p
 PASSES: tuple[Pass, ...] = (*LOOP_PASSES, recompute_operands, fuse, pack_masks)
 
 
-def compile_through_cache(trace: Trace) -> Program:
-    """The `fuse` backend. A trace whose backward is called later is always lowered, to build its autograd nodes."""
+def compile_through_cache(trace: Trace, every: int | None = None) -> Program:
+    """The `fuse` backend. A trace whose backward is called later is always lowered, to build its autograd nodes.
+
+    So is one whose calls are compared with the `aten` backend, which runs the lowered graph.
+    """
     return_freed_pages()
+    compiler = checking(compile_for_device, trace, every)
+    if every:
+        return compile_trace(trace, compiler, layouts=ChannelsLast)
     slot = Slot(trace, routines.vector_bits(), bool(routines.bernoulli()))
     if (stored := _timed(slot.load)) is not None:
         return _assemble(stored, stored.graph)
 
     def compile_and_keep(lowered: Lowered) -> Program:
         if lowered.graph.devices - {CPU}:
-            return compile_for_gpu(lowered)  # not kept: its first call is checked against the lowered graph
+            return compiler(lowered)
         lowered = _laid_out(lowered)
         graph = _optimise(lowered)
         program = _assemble(lowered, graph)
         _timed(slot.save, replace(lowered, graph=graph))
         return program
 
-    return compile_trace(trace, compile_for_device, compile_and_keep, ChannelsLast)
+    return compile_trace(trace, compiler, compile_and_keep, ChannelsLast)
 
 
 def compile_trace(
@@ -87,6 +94,17 @@ def compile_trace(
         return finish(_timed(lower, trace))
     finally:
         return_freed_pages()
+
+
+def checking(compiler: Compiler, trace: Trace, every: int | None) -> Compiler:
+    """`every` is the `check` of `lockstep.compile`. Unless it is 0, a GPU's first calls are compared in any case."""
+
+    def compile_checked(lowered: Lowered) -> Program:
+        if every or (every is None and lowered.graph.devices - {CPU}):
+            return checked(compiler, lowered, every, trace.name_of_input)
+        return compiler(lowered)
+
+    return compile_checked
 
 
 def compile_for_aten(lowered: Lowered) -> Program:
@@ -151,4 +169,4 @@ def _timed(stage: Callable[..., T], *args: Any) -> T:
 
 
 def _name(stage: Callable[..., Any]) -> str:
-    return getattr(stage, "__name__", type(stage).__name__)
+    return getattr(getattr(stage, "func", stage), "__name__", type(stage).__name__)

@@ -163,6 +163,7 @@ class Trace:
     varying: Mapping[TensorVar, tuple[int, ...]] = field(default_factory=dict)
     job: Job | None = None
     grad_dtypes: Mapping[TensorVar, torch.dtype | None] = field(default_factory=dict)
+    name_of_input: Callable[[int], str] = field(default="input {}".format, compare=False)  # for messages
 
 
 class Timing(NamedTuple):

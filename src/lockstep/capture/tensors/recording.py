@@ -269,7 +269,7 @@ class TensorRecording(NumberRecording):
         variables = tuple(var for _, var, _ in self.inputs)
         nodes, outputs = tuple(self.nodes), tuple(self.outputs)
         trace = Trace(variables, tuple(self.numbers), self.grads, nodes, outputs, self.varying_inputs, self.job)
-        trace = replace(trace, grad_dtypes=self._guard_grad_dtypes())
+        trace = replace(trace, grad_dtypes=self._guard_grad_dtypes(), name_of_input=lambda n: refs[n].describe())
         graph = TraceGraph(trace, self.backend, self.numbers, self.ranges, self.sizes, self.began_in_inference_mode)
         numbers = self.bind(f"[{EACH}]", tuple(self.numbers.values()))
         self.script.effects.insert(0, Step("{0}({1}, {2})", (graph.run, tensors, numbers), target=self._results.name))

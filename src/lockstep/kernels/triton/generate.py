@@ -278,7 +278,9 @@ class _Writer:
             case "cast":
                 return code.let(elements.cast(args[0], self.body[operands[0]].dtype, dtype))
             case "store" | "store_row" | "scatter":
-                self._write(each, *args)
+                self._write(each, args[0], args[1:])
+            case "store_if":
+                self._write(each, args[0], (), args[1])
             case "accumulate" if number in self.sums:
                 self._include(self.sums[number], each, self.row.mask)
             case "accumulate":
@@ -297,11 +299,13 @@ class _Writer:
                 return code.let(elements.operate(op, args, self.body[operands[-1]].dtype))
         return args[0]
 
-    def _write(self, each: Instruction, value: str, *shift: str) -> None:
+    def _write(self, each: Instruction, value: str, shift: Sequence[str], condition: str | None = None) -> None:
         code, by_column = self.code, each.op != "store_row"
         shape = self.shape if by_column else f"({self.tile.rows}, 1)"
         address = code.let(f"tl.broadcast_to({self._address(each, shift)}, {shape})")
         mask = self._mask(True, by_column)
+        if condition:
+            mask = code.let(f"{mask} & {condition}") if mask else condition
         if each.detail and self.kernel.serial:
             assert each.detail == "add"
             code.line(f"tl.atomic_add({address}, {value}, mask={mask}, sem='relaxed')")

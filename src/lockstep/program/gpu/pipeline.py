@@ -30,17 +30,17 @@ from lockstep.passes.scatters import scatter_in_place
 from lockstep.passes.terms import computing_dtype
 from lockstep.plan.replay import host_updates_as_outputs
 from lockstep.program.aten import AtenProgram
-from lockstep.program.check import checked
 from lockstep.program.gpu import device as devices
 from lockstep.program.gpu.device import Device
 from lockstep.program.gpu.program import GpuProgram, Standing
+from lockstep.program.pipeline import run_pass
 from lockstep.program.sized import SizedProgram, at, by_copying, for_each_shape
 from lockstep.trace.ir import Program
 
 _log = logging.getLogger("lockstep.compile")
 
 _inline = partial(inline, free_per_row=True)
-_fuse = partial(fuse, hoists=False)  # which would scatter the optimizer's launches among the backward's
+_fuse = partial(fuse, hoists=False, undoes=False)  # hoisting would scatter the optimizer's launches among the others
 OPERATOR_PASSES: tuple[Callable[[Graph], Graph], ...] = (drop_templates, reuse_results, pad_products)
 PASSES: tuple[Callable[[Graph], Graph], ...] = (prune, scatter_in_place, prune, _inline, prune, _fuse, batch)
 
@@ -52,10 +52,6 @@ def compile_for_triton(lowered: Lowered) -> Program:
     if len(found) > 1:
         raise Unsupported(f"one graph uses {' and '.join(sorted(map(str, found)))}, and a program runs on one GPU")
     device = devices.find(found.pop() if found else CPU)
-    return checked(partial(_compile, device), lowered) if device.is_gpu else _compile(device, lowered)
-
-
-def _compile(device: Device, lowered: Lowered) -> Program:
     graph, standing = optimise(lowered.graph, device), Standing(may_capture=device.is_gpu)
     if lowered.signature is None:
         return GpuProgram(lowered, graph, device, standing)
@@ -81,11 +77,11 @@ def optimise(original: Graph, device: Device) -> Graph:
         raise Unsupported("the step uses a GPU and also updates large tensors on the host")
     graph = gpu.open_operators(gpu.forget_devices(original, device.where), partial(draws_eagers_masks, device))
     for each in OPERATOR_PASSES:
-        graph = each(graph)
+        graph = run_pass(each, graph)
     targets = [graph.tensors[position] for position in hosted if graph.tensors[position] in graph.updates]
-    graph = decompose(host_updates_as_outputs(graph, targets), abilities=gpu.ABILITIES)
+    graph = run_pass(decompose, host_updates_as_outputs(graph, targets), (), gpu.ABILITIES)
     for each in PASSES:
-        graph = each(graph)
+        graph = run_pass(each, graph)
     outputs, finals = graph.outputs[: len(original.outputs)], graph.outputs[len(original.outputs) :]
     updates = {**graph.updates, **{target: view.value for target, view in zip(targets, finals, strict=True)}}
     graph = replace(graph, outputs=outputs, updates=updates)

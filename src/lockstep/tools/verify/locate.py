@@ -30,7 +30,7 @@ def locate(differences: list[str], calls: Sequence[ProgramCall]) -> Mismatch | N
     for case, program, backend in calls:
         if not case.differs_on(program) and not (case := replace(case, backward=True)).differs_on(program):
             continue
-        is_own = backend in (aten, backends.resolve("fuse"))
+        is_own = getattr(backend, "func", backend) in (aten, backends.resolve("fuse"))
         stage = "backend" if not is_own else "lower" if case.differs_on(aten(case.trace)) else "fuse"
         if case.backward:  # a window would cut the history that shows it
             return Mismatch(differences, stage, where=case.trace.nodes[0].where)
