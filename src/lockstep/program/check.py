@@ -14,7 +14,6 @@ from typing import Any, Protocol
 
 import torch
 
-from lockstep.errors import Rerun
 from lockstep.graph.ir import Graph
 from lockstep.graph.signature import Binding, Template
 from lockstep.lower.interface import Interface, Result
@@ -126,17 +125,13 @@ class CheckedProgram:
     def _compare(
         self, call: Call, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]
     ) -> tuple[list[Any], str | None]:
-        """Runs the call. Where its results differ from the reference's, it gets those."""
+        """Runs the call. Where its results differ from the reference's, it gets those. A `Rerun` is never wrong."""
         record, executed = self._record, False
         expected: Expected | None
         try:
             with memory_errors_unwrapped():
                 expected = Expected(self._reference(), tensors, numbers)
-            try:
-                with memory_errors_unwrapped():
-                    call.execute()
-            except Rerun as rerun:  # nothing has changed. If the reference raises this too, it is no fault
-                return self._reference()(tensors, numbers), self._reject(f"it stopped because {rerun.reason}")
+                call.execute()
             executed = True
             difference = expected.difference(call.bases, record.name_of_input)
         except torch.OutOfMemoryError:
@@ -148,13 +143,10 @@ class CheckedProgram:
             notice = f"runs {record.label} unchecked: there is too little memory to compare it with the aten backend"
         elif difference is not None:
             expected.impose(call.bases)
-            notice = self._reject(difference)
+            record.rejected = True
+            notice = f"found that {record.label} differs from the aten backend ({difference})"
+            notice += ", and runs it on that backend. Please report this"
         return self._interface.finish(call.bases), notice
-
-    def _reject(self, difference: str) -> str:
-        self._record.rejected = True
-        found = f"found that {self._record.label} differs from the aten backend ({difference})"
-        return f"{found}, and runs it on that backend. Please report this"
 
 
 class _PlainCall:
