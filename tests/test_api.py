@@ -256,7 +256,7 @@ def test_a_fault_falls_back_with_no_effect_repeated(where, monkeypatch):
         raise ZeroDivisionError("injected")
 
     if where == "backend":
-        monkeypatch.setattr(backends, "resolve", lambda name: fault)
+        monkeypatch.setattr(backends, "resolve", lambda *args: fault)
     else:
         monkeypatch.setattr(TensorRecording, where, fault)
     with pytest.raises(ZeroDivisionError, match="injected"):
@@ -275,7 +275,7 @@ def test_a_trace_that_the_backend_refuses_runs_eagerly(monkeypatch):
     def refuse(trace):
         raise Unsupported("no kernel for this")
 
-    monkeypatch.setattr(backends, "resolve", lambda name: refuse)
+    monkeypatch.setattr(backends, "resolve", lambda *args: refuse)
     step, total, _ = counting_step()
     f = lockstep.compile(step)
     with pytest.warns(lockstep.EagerWarning, match=r"test_api.py:\d+: .*no kernel for this") as caught:
@@ -298,7 +298,7 @@ def test_only_the_line_that_the_backend_refuses_runs_eagerly(monkeypatch):
         y = y.cos()
         return y + 1
 
-    monkeypatch.setattr(backends, "resolve", lambda name: refuse_cosines)
+    monkeypatch.setattr(backends, "resolve", lambda *args: refuse_cosines)
     f = lockstep.compile(step)
     with pytest.warns(lockstep.EagerWarning, match=f":{step.__code__.co_firstlineno + 2}: .*no kernel") as caught:
         assert all(torch.equal(f(X), step(X)) for _ in range(3))

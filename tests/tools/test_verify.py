@@ -174,7 +174,7 @@ def test_a_step_that_never_runs_compiled_is_not_passed(monkeypatch):
     def refuse(trace):
         raise lockstep.errors.Unsupported("not today")
 
-    monkeypatch.setattr(backends, "resolve", lambda name: refuse)
+    monkeypatch.setattr(backends, "resolve", lambda *args: refuse)
     with pytest.warns(lockstep.EagerWarning), pytest.raises(CannotVerify, match="did not run compiled"):
         lockstep.verify(lambda x: x + 1, torch.ones(2))
 
