@@ -152,6 +152,15 @@ def test_another_backend_is_compared():
         assert all(torch.equal(compiled(x), x.sin()) for _ in range(3))
 
 
+@pytest.mark.parametrize("stage", ["__init__", "difference"])
+def test_a_comparison_that_runs_out_of_memory_is_skipped(monkeypatch, stage):
+    monkeypatch.setattr(check.Expected, stage, lambda *args: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.warns(RuntimeWarning, match="unchecked: there is too little memory") as caught:
+        found, compiled = train(lockstep.compile(check=2))
+    torch.testing.assert_close(found, train(lambda step: step)[0])
+    assert len(caught) == 1 and lockstep.stats(compiled).compiled
+
+
 def test_a_program_on_disk_is_not_taken_unchecked(cache_folder, compared):
     train(lockstep.compile)
     train(lockstep.compile(check=100))

@@ -132,8 +132,8 @@ class CheckedProgram:
             with memory_errors_unwrapped():
                 expected = Expected(self._reference(), tensors, numbers)
                 call.execute()
-            executed = True
-            difference = expected.difference(call.bases, record.name_of_input)
+                executed = True
+                difference = expected.difference(call.bases, record.name_of_input)
         except torch.OutOfMemoryError:
             expected = None
         notice = None

@@ -102,9 +102,13 @@ class ResultPool:
         return None
 
 
+def is_out_of_host_memory(error: BaseException | None) -> bool:
+    return isinstance(error, MemoryError) or (type(error) is RuntimeError and "can't allocate memory" in str(error))
+
+
 def rerun_if_out_of_memory(error: BaseException) -> None:
     """Eager may need less memory. If it doesn't, the caller gets eager's own error, from the line that causes it."""
-    if isinstance(error, MemoryError) or (type(error) is RuntimeError and "can't allocate memory" in str(error)):
+    if is_out_of_host_memory(error):
         raise Rerun(f"the compiled program ran out of memory: {error}") from error
 
 

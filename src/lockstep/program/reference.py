@@ -17,6 +17,7 @@ from lockstep.graph.ir import Graph, Op, Value
 from lockstep.passes.rules import rule_for
 from lockstep.passes.rules.registry import undefined
 from lockstep.program.aten import AtenProgram
+from lockstep.program.memory import is_out_of_host_memory
 from lockstep.trace.ir import Number
 
 _ACCUMULATE = ("mm", "conv", "sum", "mean", "var", "norm", "softmax", "attention", "pool", "loss")
@@ -27,11 +28,13 @@ _NUDGE = 64
 
 @contextmanager
 def memory_errors_unwrapped() -> Iterator[None]:
+    """Running out of memory raises `torch.OutOfMemoryError`, on any device and from within a library call."""
     try:
         yield
-    except Rerun as rerun:
-        if isinstance(rerun.__cause__, torch.OutOfMemoryError):
-            raise rerun.__cause__ from None
+    except (Rerun, RuntimeError, MemoryError) as error:
+        cause = error.__cause__ if isinstance(error, Rerun) else error
+        if isinstance(cause, torch.OutOfMemoryError) or is_out_of_host_memory(cause):
+            raise torch.OutOfMemoryError(str(cause)) from None
         raise
 
 
