@@ -164,3 +164,17 @@ def test_shared_heads_may_vary_in_number():
         args = torch.randn(2, heads, length, 8), torch.randn(2, 3, length, 8)
         torch.testing.assert_close(compiled(*args), attend(*args))
     assert lockstep.stats(compiled).compiled and lockstep.stats(compiled).compilations == 1
+
+
+def test_one_layer_on_a_short_and_a_long_batch():
+    """The two sums over the batch are one kernel but for the hint of a size, which decides how work is shared."""
+
+    def step(position, first, second):
+        losses = [(each + position[: each.shape[1]]).sin().sum() for each in (first, second)]
+        return torch.autograd.grad(losses[0] * losses[1], position)
+
+    compiled, position = lockstep.compile(step), torch.randn(40, 384, dtype=torch.float64, requires_grad=True)
+    for lengths in [(17, 31), (19, 29), (17, 30), (33, 5)]:
+        batches = [torch.randn(6, length, 384, dtype=torch.float64) for length in lengths]
+        torch.testing.assert_close(compiled(position, *batches), step(position, *batches))
+    assert lockstep.stats(compiled).compiled

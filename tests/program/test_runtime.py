@@ -1,12 +1,16 @@
 """What a program promises beyond its values: the commit point, memory, versions and threads."""
 
+import multiprocessing
+import resource
 import threading
+import time
 
 import pytest
 import torch
 from torch.nn import functional as F
 
 import lockstep
+from lockstep.native.fork import llvm_lock
 from lockstep.program import memory
 
 
@@ -206,3 +210,110 @@ def test_what_a_custom_operator_keeps_is_left_alone(warm):
     for value in (2.0, 3.0):
         compiled(torch.full((4,), value))
     assert [x.tolist() for x in seen] == [[4] * 4, [6] * 4] and table.tolist() == [0, 1, 2, 3]
+
+
+def in_threads(*jobs):
+    threads = [threading.Thread(target=job) for job in jobs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def succeeds_in_a_child(job):
+    def child():
+        torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
+        job()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    process.kill()
+    return process.exitcode == 0
+
+
+def test_threads_share_one_random_stream_with_eager(warm):
+    def draw(x):
+        return F.dropout(x)[:62].gt(0).mul(2 ** torch.arange(62)).sum()
+
+    x, drawn = torch.ones(100_000), []
+    compiled = warm(draw, x)
+    torch.manual_seed(0)
+    expected, state = sorted(draw(x).item() for _ in range(60)), torch.get_rng_state()
+    torch.manual_seed(0)
+    in_threads(*(lambda f=f: drawn.extend([f(x).item() for _ in range(20)]) for f in (compiled, compiled, draw)))
+    assert sorted(drawn) == expected and torch.equal(torch.get_rng_state(), state)
+
+
+def test_attention_products_and_long_rows_run_on_a_small_stack():
+    def step(x, rows):
+        attended = F.scaled_dot_product_attention(x, x, x)
+        return torch.autograd.grad(attended.square().sum(), x), rows.sin().softmax(-1)
+
+    def job():
+        threading.stack_size(128 << 10)
+        in_threads(lambda: results.append(compiled(*args)))
+        torch.testing.assert_close(results, [expected])
+        assert lockstep.stats(compiled).compiled
+
+    args = torch.randn(1, 2, 300, 8, dtype=torch.float64, requires_grad=True), torch.randn(2, 60_000)
+    compiled, expected, results = lockstep.compile(step), step(*args), []
+    for _ in range(2):
+        compiled(*args)
+    assert succeeds_in_a_child(job)
+
+
+@pytest.mark.parametrize(
+    "use", [torch.Tensor.numpy, torch.Tensor.share_memory_, lambda result: result.untyped_storage().resize_(0)]
+)
+def test_a_result_is_ordinary_whatever_became_of_earlier_ones(warm, use):
+    x = torch.ones(50_000)
+    compiled = warm(lambda x: x + 1, x)
+    for _ in range(3):
+        use(compiled(x))
+    result = compiled(x)
+    assert not result.is_shared() and result.resize_(60_000)[:50_000].eq(2).all()
+
+
+@pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
+@pytest.mark.parametrize("backend", ["aten", "fuse"])
+@pytest.mark.parametrize(
+    "large", [lambda y: y.sum(), lambda y: y, lambda y: y.cumsum(0)], ids=["arena", "result", "call"]
+)
+def test_running_out_of_memory_raises_eagers_error_and_is_survived(backend, large):
+    def step(x, count):
+        count += 1
+        return large(x @ weight)
+
+    def job():
+        count = torch.zeros(())
+        with open("/proc/self/statm") as file:
+            used = int(file.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 30), resource.RLIM_INFINITY))
+        with pytest.raises(RuntimeError, match="can't allocate memory"):
+            compiled(torch.ones(200_000, 2), count)
+        compiled(torch.ones(9, 2), count)
+        assert count == 2 and lockstep.stats(compiled).compiled
+
+    compiled, weight = lockstep.compile(step, backend=backend), torch.ones(2, 5000)
+    for rows in (3, 4, 5):
+        compiled(torch.ones(rows, 2), torch.zeros(()))
+    assert succeeds_in_a_child(job)
+
+
+def test_a_fork_during_code_generation_can_compile():
+    def generating():
+        with llvm_lock:
+            held.set()
+            time.sleep(0.3)
+
+    def job():
+        compiled = lockstep.compile(lambda x: x.sinh() * 1.625)
+        in_threads(lambda: [compiled(torch.ones(3)) for _ in range(2)])
+        assert lockstep.stats(compiled).compiled
+
+    held = threading.Event()
+    (thread := threading.Thread(target=generating)).start()
+    held.wait()
+    assert succeeds_in_a_child(job)
+    thread.join()

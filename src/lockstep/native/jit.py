@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
-import threading
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,15 +14,11 @@ import llvmlite.binding as llvm
 from lockstep.cache import store
 from lockstep.errors import Unsupported
 from lockstep.native import symbols
+from lockstep.native.fork import llvm_lock
 from lockstep.native.ir import Module
 
 _OWN_SOURCE = Path(__file__).read_text(encoding="utf-8")
 _library_numbers = itertools.count()
-
-lock = threading.RLock()
-"""Held while LLVM is in use. A fork waits for it, since a child would inherit LLVM's state half changed."""
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @dataclass(frozen=True)
@@ -85,7 +79,7 @@ def _optimised(module: Module, target: Target) -> Any:
 
 
 def assembly(module: Module, target: Target) -> str:
-    with lock:
+    with llvm_lock:
         return str(_machine(target).emit_assembly(_optimised(module, target)))
 
 
@@ -112,7 +106,7 @@ class Library:
                 builder.import_symbol(name, found)
         for name in module.functions:
             builder.export_symbol(name)
-        with lock:
+        with llvm_lock:
             builder.add_object_img(_object_code(module))
             self._loaded = builder.link(_engine(), f"lockstep{next(_library_numbers)}")
 

@@ -144,7 +144,7 @@ def _optimise(lowered: Lowered) -> Graph:
 def run_pass(change: Callable[..., Graph], graph: Graph, *args: Any) -> Graph:
     """Verifies what the pass returns, if it has changed anything."""
     result = _timed(change, graph, *args)
-    if result.nodes != graph.nodes:
+    if (result.nodes, result.updates, result.outputs) != (graph.nodes, graph.updates, graph.outputs):
         try:
             verify_graph(graph, result)
             if is_strict():

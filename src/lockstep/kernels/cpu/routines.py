@@ -21,6 +21,7 @@ from lockstep.kernels.cpu.generate import generate
 from lockstep.kernels.cpu.panels import Tiling
 from lockstep.kernels.cpu.schedule import Schedule
 from lockstep.native import fields, jit
+from lockstep.native.fork import llvm_lock
 from lockstep.native.ir import I32, I64, PTR, VOID, Module
 from lockstep.native.tensors import int64_array
 from lockstep.passes.emitter import Abilities
@@ -57,7 +58,7 @@ def abilities() -> Abilities:
 
 def compile_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, CompiledKernel]:
     bits = vector_bits()
-    with jit.lock:
+    with llvm_lock:
         found = {kernel: _kernels.get((kernel, bits)) for kernel in dict.fromkeys(kernels)}
         compiled = {kernel: routine for kernel, routine in found.items() if routine is not None}
         missing = [Schedule(kernel) for kernel in found if kernel not in compiled]

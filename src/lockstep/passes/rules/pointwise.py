@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lockstep.graph import layout, schema
+from lockstep.graph import schema
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.registry import rule
 from lockstep.passes.terms import Decline, Operand, Term, apply, as_term, computing_dtype, promoted_dtype, where
@@ -224,11 +224,8 @@ def operand_in(out: Emitter, operand: Operand, common: torch.dtype, scales: bool
     On a CPU it spares only a single number that `scales`: the second operand of a product or a quotient.
     """
     dtype = computing_dtype(common)
-    single = not isinstance(operand, Term) or not operand.shape
-    if out.abilities.rounds_scalars:
-        spared = scales and (single or (isinstance(operand, Term) and layout.distinct(operand.view) == 1))
-    else:
-        spared = single
+    shape = operand.shape if isinstance(operand, Term) else ()
+    spared = scales and math.prod(shape) == 1 if out.abilities.rounds_scalars else not shape
     return as_term(operand, dtype if spared else common).to(dtype)
 
 
