@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
+from itertools import chain
 
 from lockstep.graph import schema
 from lockstep.graph.gpu import views
@@ -23,11 +24,12 @@ def verify_graph(before: Graph, after: Graph) -> None:
 
     A value that neither graph defines, or that `torch.empty` did, holds anything and may be read.
     """
-    missing = {value for node in after.nodes for value in node.defines}
-    missing |= {value for node in before.nodes if not _is_empty(node) for value in node.defines if value.size}
+    made, removed = [node.defines for node in after.nodes], set(before.nodes).difference(after.nodes)
+    missing = set(chain.from_iterable(made))
+    missing |= {value for node in removed for value in node.defines if value.size and not _is_empty(node)}
     changed, given = set[Value](), after.given
-    for node in after.nodes:
-        reads, defines = node.reads, node.defines
+    for node, defines in zip(after.nodes, made, strict=True):
+        reads = node.reads
         if not missing.isdisjoint(reads):
             raise Malformed(f"a value is read at {node.where} before it is defined")
         if not changed.isdisjoint(reads):
@@ -35,7 +37,8 @@ def verify_graph(before: Graph, after: Graph) -> None:
         if not missing.issuperset(defines) or not given.isdisjoint(defines):
             raise Malformed(f"a value is defined again at {node.where}")
         missing.difference_update(defines)
-        changed.update(takes(node).values())
+        if taken := takes(node):
+            changed.update(taken.values())
     if not (missing | changed).isdisjoint(after.escaping):
         raise Malformed("a result is never defined, or is changed in place")
     if not changed.isdisjoint(given.difference(after.updates)):
