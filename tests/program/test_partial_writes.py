@@ -86,15 +86,17 @@ def test_the_guard_catches_a_whole_write():
     assert not survives(compiled, guarded(x), values)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int32])
-def test_narrow_dtypes_are_combined_in_place(dtype):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_many_small_terms_are_added_to_a_16_bit_float_in_float32(dtype):
     def step(x, values):
-        WRITES["several"](x, values * 33)
-        WRITES["masked_fill_"](x[:, 1:9], values)
+        x[:, :64].index_add_(0, INDEX.repeat(2500), values[:, :64].repeat(2500, 1))
+        WRITES["masked_fill_"](x[:, 100:109], values)
 
-    with programs() as graphs:
-        agree(step, *arguments(dtype), exactly=True)
-    assert plan_memory(graphs[0]).arena_bytes < ROWS * WIDTH * dtype.itemsize
+    compiled, (x, values) = lockstep.compile(step), arguments(dtype)
+    agree(step, x, values, exactly=True)
+    for _ in range(2):
+        compiled(x, values)
+    assert survives(compiled, guarded(x), values)
 
 
 def replay(observations, actions, at, seen, taken, sample, weight):

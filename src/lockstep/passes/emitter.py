@@ -12,7 +12,7 @@ from lockstep.graph import layout, loops
 from lockstep.graph.ir import Failure, Node, Op, Value, View
 from lockstep.graph.loops import STORE, Apply, Check, Expr, Loop, ReduceColumns, ReduceRows, Scatter
 from lockstep.graph.sizes import Size, hint
-from lockstep.passes.terms import Decline, Term, constant, where
+from lockstep.passes.terms import Decline, Term, constant, gather, where
 
 # A reduction is cut into parts so that threads can share it. The cuts depend on sizes alone, never on the machine.
 _LONG_ROW = 1 << 15
@@ -98,8 +98,14 @@ class Emitter:
     ) -> Value:
         """Write into `target`, whose value must come from `fresh` or an earlier scatter, and return the new value."""
         order = layout.memory_order(target.strides) if shift is None else range(len(target.shape))
-        if combine is not None and target.dtype in (torch.float16, torch.bfloat16) and not self.target:
-            raise Decline
+        if combine is not None and target.dtype in (torch.float16, torch.bfloat16):
+            if self.target is None or shift is None:
+                raise Decline
+            # The running totals are float32, in a value of which only the elements that they need are ever touched.
+            totals = target._replace(value=Value(torch.float32, target.value.size))
+            totals = totals._replace(value=self.scatter(totals, gather(target, shift), shift))
+            totals = totals._replace(value=self.scatter(totals, source, shift, combine))
+            return self.scatter(target, gather(totals, shift), shift)
         terms = [source.to(target.dtype), shift or constant(0, torch.int64), *([mask] if mask else [])]
         if self.target:
             terms = [Term.of(self.store(term)) if _reads(term, target.value) else term for term in terms]

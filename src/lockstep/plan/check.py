@@ -9,7 +9,6 @@ from lockstep.errors import Location
 from lockstep.fuse.commit import commit_point, overwrites
 from lockstep.fuse.ir import Launch
 from lockstep.graph.check import Malformed, SizeOf
-from lockstep.graph.gpu import Batch
 from lockstep.graph.ir import Graph, Node, Value
 from lockstep.graph.loops import takes
 from lockstep.graph.sizes import hint
@@ -23,7 +22,7 @@ def verify_plan(graph: Graph, plan: Plan, size_of: SizeOf = hint) -> None:
     for value in graph.given:
         memory.put(value)
     for position, node in enumerate(graph.nodes):
-        reads = () if isinstance(node, Batch) else node.reads  # it lists values only to keep their places apart
+        reads = node.reads
         memory.require(node, [value for value in reads if value in memory.seen])
         for value in reads:
             if value not in memory.seen:  # it holds anything, but it has its place

@@ -262,7 +262,6 @@ class _Writer:
         if write.detail:
             present = elements.from_memory(buffer.load(IN_MEMORY[dtype].times(value.type.lanes), offset), dtype)
             value = elements.operate(write.detail, (present, value), dtype)
-            value = elements.cast(value, torch.float32, dtype) if dtype is torch.bfloat16 else value
         buffer.store(elements.to_memory(value, dtype), offset)
 
 
