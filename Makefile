@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SWEEP := LOCKSTEP_STRICT=1 LOCKSTEP_CACHE_MB=0 PYTHONPATH=tests $(BIN)/python -m
-ON_GPU = PYTHONPATH=src LOCKSTEP_CACHE_DIR=runs/cache $(or $(GPU_PYTHON),$(BIN)/python) -m
+ON_GPU = PYTHONPATH=src:$$PYTHONPATH LOCKSTEP_CACHE_DIR=runs/cache $(or $(GPU_PYTHON),$(BIN)/python) -m
+GPU_PARTS := gpu-tests gpu-bf16 gpu-pretrain gpu-fp16 gpu-finetune
+GPU_OUT ?= runs/gpu
 ON_TRITON := tests/fuse/test_fusion.py tests/fuse/test_random_programs.py \
 	tests/program/test_differentiable.py::test_random_program \
 	tests/program/test_runtime.py::test_threads_do_not_share_scratch_memory \
 	$(foreach each,special_values families layouts optimizer_kernels failures complex,tests/operators/test_$(each).py)
 
-.PHONY: demo test gate sweep-operators sweep-models sweep-large sweep-triton gpu
+.PHONY: demo test gate sweep-operators sweep-models sweep-large sweep-triton gpu $(GPU_PARTS)
 
 demo: .venv/demo-installed
 	$(BIN)/lockstep converge --steps 300 --out runs/demo
@@ -33,11 +35,20 @@ sweep-large: .venv/test-installed
 sweep-triton: .venv/test-installed
 	PYTHONPATH=tests $(BIN)/pytest -p gpu.on_triton $(ON_TRITON) $(SWEEP_FLAGS)
 
-gpu: $(if $(GPU_PYTHON),,.venv/test-installed)
-	$(ON_GPU) pytest tests/gpu -m gpu -rs
-	$(ON_GPU) lockstep bench benchmarks/bert_base.py:pretrain benchmarks/bert_base.py:finetune --device cuda --amp bf16
-	$(ON_GPU) lockstep converge --device cuda --amp bf16 --backend fuse --backend reduce-overhead
-	$(ON_GPU) lockstep converge --device cuda --amp fp16
+gpu:
+	$(MAKE) --keep-going $(GPU_PARTS)
+
+$(GPU_PARTS): $(if $(GPU_PYTHON),,.venv/test-installed)
+
+gpu-tests:
+	$(ON_GPU) pytest tests/gpu -m gpu -rs -n 4 --dist worksteal --junit-xml $(GPU_OUT)/tests.xml
+
+gpu-pretrain gpu-finetune: gpu-%:
+	$(ON_GPU) lockstep bench benchmarks/bert_base.py:$* --device cuda --amp bf16 --out $(GPU_OUT)/$* \
+		--backend tuned --backend reduce-overhead --backend fuse
+
+gpu-bf16 gpu-fp16: gpu-%:
+	$(ON_GPU) lockstep converge --device cuda --amp $* --out $(GPU_OUT)/$*
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -163,6 +163,7 @@ IMPLIED_BY_THREAD_HOOKS = (
     torch._C._len_torch_function_stack,
 )
 deterministic_algorithms = torch._C._get_deterministic_algorithms
+enforces_grad_layout = getattr(torch._C, "_is_grad_layout_enforcement_enabled", lambda: True)
 ATTENTION_SETTINGS = (
     torch._C._get_flash_sdp_enabled,
     torch._C._get_mem_efficient_sdp_enabled,

@@ -299,3 +299,21 @@ def test_an_optimizer_on_a_machine_with_a_gpu_is_no_break(monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("error", lockstep.EagerWarning)
         both(training("cpu"), batches("cpu", 4))
+
+
+@pytest.mark.parametrize("read_by_a_product", [False, True])
+def test_parts_of_a_buffer_are_written_in_place_after_the_commit_point(device, calls, read_by_a_product):
+    def make():
+        buffer, weight = torch.zeros(4000, 8, device=device), torch.randn(8, 8, device=device)
+
+        def step(at, rows):
+            old = buffer[:4] * 2
+            buffer[at] = rows @ weight
+            between = buffer[:4].sin()
+            buffer[1].add_(1)
+            return old + between + (buffer[:4] @ weight if read_by_a_product else buffer[:4])
+
+        return step, buffer
+
+    both(make, [(torch.tensor([1, n + 2], device=device), torch.randn(2, 8, device=device)) for n in range(CALLS)])
+    assert (calls[-1][0].replay.memory.arena_bytes < 4000) != read_by_a_product

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import lockstep.native.fork  # noqa: F401  (its hook must be registered before the one below)
+
 _RARELY = 1_000_000
 _FORK_WAITS = 5.0  # seconds; the compiling thread may need a lock that another library has taken for the fork
 

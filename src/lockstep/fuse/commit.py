@@ -6,7 +6,6 @@ stays where it is, and the elements that it replaces are saved, so that a failur
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -105,20 +104,14 @@ def save_replaced(nodes: Sequence[Node], inside: Mapping[Value, Value]) -> tuple
 
 
 def copy_before_early_writes(nodes: Sequence[Node], inside: Mapping[Value, Value]) -> list[Node]:
-    """For a runtime that can't undo a write: an input with an early scatter is copied, and written back whole.
-
-    So is each later value of it that has another reader, which then has no scatter to stay ahead of.
-    """
+    """For a runtime that can't undo a write: the scatters go to a copy of the input, which is written back whole."""
     early = {inside[value] for node in nodes[: commit_point(nodes)] for value in node.defines if value in inside}
-    readers = Counter(value for node in nodes for value in set(node.reads))
     copying: list[Node] = []
     for node in nodes:
-        if isinstance(node, Loop) and isinstance(node.action, Scatter) and inside.get(node.defines[0]) in early:
-            base = node.action.target.value
-            if base in early or readers[base] > 1:
-                copy = Value(base.dtype, base.size)
-                copying.append(Loop(STORE, base.size, (layout.walk(base.flat()),), copy, node.where))
-                node = replace(node, action=replace(node.action, target=node.action.target._replace(value=copy)))
+        if isinstance(node, Loop) and isinstance(node.action, Scatter) and (home := node.action.target.value) in early:
+            copy = Value(home.dtype, home.size)
+            copying.append(Loop(STORE, home.size, (layout.walk(home.flat()),), copy, node.where))
+            node = replace(node, action=replace(node.action, target=node.action.target._replace(value=copy)))
         copying.append(node)
     return copying
 

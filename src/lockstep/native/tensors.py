@@ -233,8 +233,7 @@ def _routines() -> dict[str, Any]:
         write(module)
     library = Library(module)
     obj, pointer = ctypes.py_object, ctypes.c_void_p
-    return {
-        "library": library,
+    routines: dict[str, Any] = {
         "check": ctypes.PYFUNCTYPE(ctypes.c_int64)(
             library.address("check")
         ),  # ctypes' own objects pass fastest undeclared
@@ -242,3 +241,6 @@ def _routines() -> dict[str, Any]:
         "bump": ctypes.PYFUNCTYPE(ctypes.c_int64, pointer, obj)(library.address("bump")),
         "find": ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_int64, obj)(library.address("find")),
     }
+    for routine in routines.values():  # threads that get here together each build a library, and one is cached
+        routine.library = library
+    return routines
