@@ -21,6 +21,12 @@ def test_sample(name, period):
     compare.check_sample(compare.SAMPLES[name], period)
 
 
+@pytest.mark.parametrize("name", compare.SAMPLES)
+def test_sample_with_a_break_after_every_call(name):
+    hits = compare.check_sample(compare.SAMPLES[name], compare.AFTER_EVERY_CALL, arguments=(1, 1, 1))
+    assert hits or name == "sample_exception_groups"  # which is not interpreted
+
+
 @pytest.mark.parametrize(("period", "native"), [(0, True), *((period, False) for period in compare.BREAK_PERIODS)])
 def test_generated_programs_under_random_changes_of_state(period, native, monkeypatch):
     monkeypatch.setattr("lockstep.capture.script._TABLE_FROM", 1 if native else 10**6)

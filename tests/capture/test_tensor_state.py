@@ -162,3 +162,19 @@ def test_a_helper_finds_a_tensor_in_its_callers_frame(natively, backend):
 
     jit = compare(lambda jit: [*map(jit(f), torch.randn(5, 2))], graphs=None, backend=backend)
     assert (jit.last.compiled, jit.last.graphs) == (True, 2)
+
+
+@pytest.mark.skipif(not hasattr(torch.autograd, "enforce_grad_layout_policy"), reason="this PyTorch always enforces it")
+def test_the_layout_of_gradients_is_released_after_compiling():
+    def scenario(jit):
+        w, seen = torch.ones(2, 3, requires_grad=True), []
+        f = jit(lambda x: (w.t() * x).sum().backward())
+        for enforced in (True, True, True, False, False):
+            with torch.autograd.enforce_grad_layout_policy(enforced):
+                w.grad = None
+                f(torch.randn(3, 2))
+            seen.append(w.grad)
+        assert seen[0].stride() != seen[-1].stride()
+        return seen
+
+    compare(scenario, breaks=1, backend="fuse")

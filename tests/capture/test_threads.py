@@ -143,6 +143,51 @@ def test_replays_on_different_objects_do_not_wait(monkeypatch, several_threads):
     assert finished == [1] and lockstep.stats(f).compiled
 
 
+def test_a_replay_waits_for_a_recording_that_turns_the_same_queue(monkeypatch, several_threads):
+    work, taken = collections.deque(), []
+
+    def take(x):
+        item = work[0]
+        y = x * item + 0
+        work.rotate()
+        return y
+
+    replayed, recorded = (lockstep.compile(take, backend="eager") for _ in range(2))
+    work.extend([1, 2]), replayed(torch.tensor(1)), replayed(torch.tensor(1))
+    add_call, other = TensorRecording.add_call, threading.Thread(target=lambda: taken.append(replayed(torch.tensor(1))))
+
+    def paused(*args):
+        if other.ident is None:
+            other.start()
+            while other.is_alive() and len(threads._queue) < 2:
+                other.join(0.001)
+        add_call(*args)
+
+    monkeypatch.setattr(threads, "_RECORDING_KEEPS_TURN", PATIENCE)
+    monkeypatch.setattr(TensorRecording, "add_call", paused)
+    taken.append(recorded(torch.tensor(1)))
+    other.join(PATIENCE)
+    assert sorted(map(int, taken)) == [1, 2]
+
+
+def test_a_recording_that_polls_does_not_keep_the_writer_waiting(monkeypatch):
+    monkeypatch.setattr(threads, "_RECORDING_KEEPS_TURN", 0.01)
+    state = types.SimpleNamespace(polling=False, stop=False)
+
+    def poll():
+        state.polling = True
+        while not state.stop:
+            pass
+
+    thread = threading.Thread(target=lockstep.compile(poll), daemon=True)
+    thread.start()
+    while not state.polling:
+        thread.join(0.001)
+    lockstep.compile(lambda: setattr(state, "stop", True))()
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
+
+
 @pytest.mark.parametrize("name", places())
 def test_a_loop_sees_a_flag_that_is_set_while_it_runs(name, monkeypatch):
     (read, add), w = places()[name], torch.zeros(1)
@@ -165,9 +210,9 @@ def test_a_loop_sees_a_flag_that_is_set_while_it_runs(name, monkeypatch):
     monkeypatch.setattr(TensorRecording, "add_call", raising_the_flag(TensorRecording.add_call))
     monkeypatch.setattr(TraceGraph, "run", raising_the_flag(TraceGraph.run))
     f = lockstep.compile(loop, backend="eager")
-    for _ in range(3):
+    for rounds in (11, 10, 10):  # the first recording takes one more round to tell that the line is polling
         f()
-        assert w.item() == 10
+        assert w.item() == rounds
         w.zero_(), add(-1)
     assert lockstep.stats(f).graphs == 10
 

@@ -231,7 +231,7 @@ class Dispatcher:
             if self.changes[lesson] >= CHANGES_BEFORE_BREAK:
                 self.lessons[lesson] = reason
                 position.start_again()
-        with interrupts.holding() as held, threads.rare_collection():
+        with interrupts.holding() as held, threads.turn_to_record(), threads.rare_collection():
             state = self._record(position, call, start, reason, held, first, args, kwargs)
         position.recorded(call.number)
         return state

@@ -61,7 +61,7 @@ class GuardTable:
                 tested.add(row)
                 self._rows.extend(row)
         self._rows.append(0)  # the first operand is read even where a last row has none
-        self._count, self._address, self._walk = len(tested), self._rows.buffer_info()[0], _walker()[1]
+        self._count, self._address, self._walk = len(tested), self._rows.buffer_info()[0], _walker()
 
     def _place(self, operand: Any) -> int:
         if type(operand) is Ref:
@@ -93,7 +93,7 @@ def _plan(template: str, count: int) -> tuple[int, tuple[Any, ...]]:
 
 
 @cache
-def _walker() -> tuple[Library, Callable[..., int]]:
+def _walker() -> Callable[..., int]:
     module = Module()
     f = module.function("walk", I64, PTR, PTR, I64)
     values, rows, steps = f.parameters
@@ -119,7 +119,9 @@ def _walker() -> tuple[Library, Callable[..., int]]:
     f.leave(1)
     library = Library(module)
     signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_void_p, ctypes.c_int64)
-    return library, signature(library.address("walk"))
+    walk: Any = signature(library.address("walk"))
+    walk.library = library  # threads that get here together each build one, and only one is cached
+    return walk
 
 
 @dataclass(frozen=True)

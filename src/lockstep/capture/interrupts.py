@@ -11,6 +11,7 @@ import _signal  # type: ignore[import-not-found]  # `signal` wraps each call in 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 from types import FrameType
 from typing import Any
 
@@ -18,7 +19,6 @@ _COMMON = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "VTALRM", "PROF
 _watched = [getattr(_signal, f"SIG{name}") for name in _COMMON if hasattr(_signal, f"SIG{name}")]
 """Asking about every signal would cost microseconds a call. Others join when a recording finds a handler for them."""
 
-_harmless: list[Any] = []  # what `_watched` last gave when no handler but Python's own for Ctrl-C was among them
 _getsignal, _CTRL_C = _signal.getsignal, _signal.default_int_handler
 
 
@@ -58,26 +58,18 @@ class Hold:
                 self.deliver()
 
 
+_usual: list[Any] = []  # what `_watched` last gave when it had no handler but Python's own for Ctrl-C
+_usual_hold: Hold | None = None
+
+
 def hold(ctrl_c: bool) -> Hold | None:
     """Returns None if there is nothing to hold. KeyboardInterrupt is never caught, so it is held only on request."""
-    global _harmless
     found = [*map(_getsignal, _watched)]
-    if not ctrl_c and found == _harmless:
+    held = (_usual_hold if ctrl_c else None) if found == _usual else _hold_for(found, ctrl_c)
+    if held is None:
         return None
-    handlers = {}
-    for number, handler in zip(_watched, found, strict=False):
-        if callable(handler) and (ctrl_c or handler is not _CTRL_C):
-            if type(handler) is Hold:
-                if handler.active:
-                    return None
-                handler = handler.handlers[number]
-            handlers[number] = handler
-    if not handlers:
-        _harmless = found
-        return None
-    held = Hold(handlers)
     try:
-        for number in handlers:
+        for number in held.handlers:
             _signal.signal(number, held)
     except ValueError as error:
         if "main thread" not in str(error):  # or a handler has raised it
@@ -85,6 +77,20 @@ def hold(ctrl_c: bool) -> Hold | None:
         return None
     held.active = True
     return held
+
+
+def _hold_for(found: list[Any], ctrl_c: bool) -> Hold | None:
+    global _usual, _usual_hold
+    handlers = {}
+    for number, handler in compress(zip(_watched, found), map(callable, found)):  # noqa: B905 (`strict` is slower)
+        if type(handler) is Hold and handler.active:
+            return None
+        handlers[number] = handler.handlers[number] if type(handler) is Hold else handler
+    if not handlers or (len(handlers) == 1 and found[0] is _CTRL_C):
+        _usual, _usual_hold = found, Hold(dict(handlers)) if handlers else None
+    if not ctrl_c and handlers.get(_signal.SIGINT) is _CTRL_C:
+        del handlers[_signal.SIGINT]
+    return Hold(handlers) if handlers else None
 
 
 @contextmanager

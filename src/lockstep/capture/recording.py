@@ -203,13 +203,18 @@ class Recording(Machine):
         return self.track(self.bind(template, operands, label), value)
 
     def confirm(self, known: Any, actual: Any) -> None:
-        """Check that what was read earlier is still there. Another thread or a signal handler may have replaced it."""
+        """Compare what was read earlier with what is there now, since another thread or a signal handler may write it.
+
+        One read of the old value is as if that write had come later. A line that reads it again is polling.
+        """
         kind = type(known)
         copied = kind is tuple or (kind in SCALARS and kind is type(actual) and (known == actual or known != known))
         if known is not actual and not (copied and kind is type(actual)):
-            reason = "what this line reads was changed by other code during the call"
-            self.spoil(reason, (self.where(), RESTLESS))
-            raise Break(reason)
+            lesson = self.where(), RESTLESS
+            if lesson in self.memo:
+                self.spoil(reason := "what this line reads was changed by other code during the call", lesson)
+                raise Break(reason)
+            self.memo[lesson] = True
 
     def track(self, ref: Ref, value: Any) -> Any:
         kind = type(value)

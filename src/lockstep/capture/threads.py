@@ -1,7 +1,7 @@
 """Keeps replays on different threads from undoing each other's changes, and compilation safe across a fork.
 
 A replay reads in its guards and writes after its program, and other threads run in between. So replays that change the
-same object take turns, in order of arrival.
+same object take turns, in order of arrival. A recording can't know what it will change, and waits for all of them.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from typing import Any
 
 _RARELY = 1_000_000
+_RECORDING_KEEPS_TURN = 1.0  # seconds; it may be polling for something that a waiting thread will do
 _FORK_WAITS = 5.0  # seconds; the compiling thread may need a lock that another library has taken for the fork
 
 _compiling = threading.RLock()
@@ -28,12 +29,12 @@ class _Stale(Exception):
 
 
 class _Turn:
-    __slots__ = ("done", "granted", "objects", "since", "thread")
+    __slots__ = ("done", "granted", "is_recording", "objects", "overdue", "since", "thread")
 
     def __init__(self) -> None:
         self.since, self.thread = _latest_commit, threading.get_ident()
         self.objects: set[int] = set()
-        self.granted = False
+        self.granted = self.is_recording = self.overdue = False
 
     def claim(self, *objects: Any) -> None:
         """Called between the guards and the program, with all that the segment changes."""
@@ -42,19 +43,29 @@ class _Turn:
             self.granted = True
             return
         self.leave()
-        self.objects, self.done = wanted, threading.Lock()
+        self.objects = wanted
+        if self.wait():
+            raise _Stale
+        self.granted = True
+
+    def wait(self) -> bool:
+        """Join the queue, and say whether another thread may have changed something since this turn began."""
+        self.done = threading.Lock()
         self.done.acquire()
         _queue.append(self)
         ahead = _queue.copy()
         del ahead[ahead.index(self) :]
-        if all(turn.thread != self.thread for turn in ahead):  # or this is a call from inside a replay, and can't wait
-            rivals = [turn.done for turn in ahead if not wanted.isdisjoint(turn.objects)]
-            for done in rivals:
-                with done:
-                    pass
-            if rivals or self.since is not _latest_commit:
-                raise _Stale
-        self.granted = True
+        if ahead and any(turn.thread == self.thread for turn in ahead):  # a nested call would wait for itself
+            return False
+        for turn in ahead:
+            conflicts = self.is_recording or turn.is_recording or not self.objects.isdisjoint(turn.objects)
+            if conflicts and not turn.overdue:
+                done = turn.done
+                if done.acquire(timeout=_RECORDING_KEEPS_TURN if turn.is_recording else -1):
+                    done.release()
+                else:
+                    turn.overdue = True
+        return self.since is not _latest_commit
 
     def leave(self) -> None:
         global _latest_commit
@@ -82,6 +93,17 @@ def taking_turns(run: Callable[..., Any]) -> Callable[..., Any]:
             turn.leave()
 
     return run_in_turn
+
+
+@contextmanager
+def turn_to_record() -> Iterator[None]:
+    turn = _Turn()
+    turn.granted = turn.is_recording = True
+    try:
+        turn.wait()
+        yield
+    finally:
+        turn.leave()
 
 
 def compile_lock() -> threading.RLock:

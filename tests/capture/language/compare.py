@@ -1,6 +1,7 @@
 """Runs programs under CPython and under capture, and compares them. Needs neither torch nor pytest.
 
-`python -m capture.language.compare` runs every comparison on the Python that runs it.
+`python -m capture.language.compare` runs the comparisons on the Python that runs it. With `--thorough` it also breaks
+much more often, which takes some minutes.
 """
 
 import contextlib
@@ -27,23 +28,30 @@ SAMPLES = {
     for name, function in vars(module).items()
     if name.startswith("sample_")
 }
-AFTER_EVERY_CALL = -1
-BREAK_PERIODS = (0, 17, AFTER_EVERY_CALL)
+AFTER_EVERY_CALL = "every call"  # of the program's own code
+AFTER_EVERY_INNER_CALL = "every inner call"  # of the prelude and the standard library too
+BREAK_PERIODS = (0, 17)
+THOROUGH_PERIODS = (*BREAK_PERIODS, 5, 2, AFTER_EVERY_CALL, AFTER_EVERY_INNER_CALL)
 SEEDS = range(80)
 
 
-class BreakingAfterEveryCall(Recording):
+def breaking_after_every_call(inner):
     """Each call is recorded in a segment of its own, so its rule sees only objects from before a break."""
 
-    def apply(self, function, args, kwargs=None):
-        super().apply(function, args, kwargs)
-        if self.frames and not self.spoiled:
-            self.pending = None, (), None
-            raise Break("the test asks for one")
+    class Breaking(Recording):
+        def apply(self, function, args, kwargs=None):
+            super().apply(function, args, kwargs)
+            if self.frames and not self.spoiled and (inner or self.frames[-1].code.is_user):
+                self.pending = None, (), None
+                raise Break("the test asks for one")
+
+    return Breaking
 
 
 def breaking_every(period):
     """A recording that also breaks at one in `period` of the program's operations, always the same ones."""
+    if period in (AFTER_EVERY_CALL, AFTER_EVERY_INNER_CALL):
+        return breaking_after_every_call(inner=period == AFTER_EVERY_INNER_CALL)
 
     class Breaking(Recording):
         def apply(self, function, args, kwargs=None):
@@ -54,7 +62,7 @@ def breaking_every(period):
                 raise Break("the test asks for one")
             super().apply(function, args, kwargs)
 
-    return BreakingAfterEveryCall if period == AFTER_EVERY_CALL else Breaking
+    return Breaking
 
 
 def outcome(function, *args):
@@ -71,12 +79,12 @@ def new_state():
     return types.SimpleNamespace(log=[], table={"a": 1, "b": 2.5}, items=[3, 1, 2], count=0, members={1, 2})
 
 
-def check_sample(sample, period):
-    """Each argument is given often enough for the last call with it to be a replay."""
+def check_sample(sample, period, arguments=(0, 0, 0, 1, 1, 1, 2, 2, 0, 1, 2)):
+    """Each argument is given often enough for the last call with it to be a replay. Returns the segments' hits."""
     dispatcher = Dispatcher(breaking_every(period))
     states = new_state(), new_state()
     replays = 0
-    for n in (0, 0, 0, 1, 1, 1, 2, 2, 0, 1, 2):
+    for n in arguments:
         want = outcome(sample, n, states[0])
         got = outcome(dispatcher.run, sample, (n, states[1]), {})
         assert got == want, f"n={n}: {got}, not {want}"
@@ -86,6 +94,7 @@ def check_sample(sample, period):
         breaks = [str(cause) for cause in dispatcher.journal.warned]
         assert bool(breaks) == hasattr(sample, "breaks"), breaks
         assert replays >= 4 or sample is samples.sample_class_definition, list(dispatcher.journal.history)
+    return sum(each.hits for position in dispatcher.positions.values() for each in position.variants)
 
 
 def check_generated(seed, period):
@@ -112,15 +121,15 @@ def main():
     warnings.simplefilter("ignore")
     checks = [(name, check_sample, sample) for name, sample in SAMPLES.items()]
     checks += [(f"seed {seed}", check_generated, seed) for seed in SEEDS]
-    failures = 0
-    for (name, check, subject), period in itertools.product(checks, BREAK_PERIODS):
+    failures, periods = 0, THOROUGH_PERIODS if "--thorough" in sys.argv else BREAK_PERIODS
+    for (name, check, subject), period in itertools.product(checks, periods):
         try:
             check(subject, period)
         except Exception as error:
             failures += 1
             place = traceback.extract_tb(error.__traceback__)[-1]
             print(f"{name}, period {period}: {os.path.basename(place.filename)}:{place.lineno}: {error!r:.400}")
-    print(f"Python {sys.version.split()[0]}: {failures} of {len(checks) * len(BREAK_PERIODS)} comparisons failed")
+    print(f"Python {sys.version.split()[0]}: {failures} of {len(checks) * len(periods)} comparisons failed")
     return bool(failures)
 
 

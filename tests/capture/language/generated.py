@@ -87,6 +87,7 @@ class _Writer:
                 *("($e if $c else $e)", "($e or $e)", "helper($e)", "helper($e, extra=$e)", "a.method($e)"),
                 *("d.get($e % 3, $e)", "xs[int($e) % 3]", "sum($i)", "max($i, default=0)", "len(list($i))"),
                 *("(lambda k=$e: k + u)()", "len(f'{$e:>3}{$e!r}')", "next(iter($i), 0)", "e.setdefault(4, $e)"),
+                *("helper(*[$e], **{'extra': $e})", "len({**d, 3: $e, **e})", "len({$e, *$i})"),
             ),
             depth,
         )
@@ -107,7 +108,7 @@ class _Writer:
             (
                 *("xs[-2:]", "list(d.values())", "sorted(e)", "list(queue)", "range(int($e) % 3)", "($e, $e)"),
                 *("[k + $e for k in $i]", "(k for k in $i if $c)", "map(helper, $i)", "reversed(ys[:3])", "pump($e)"),
-                "(i * j for i, j in zip($i, $i))",
+                *("(i * j for i, j in zip($i, $i))", "[$e, *$i]", "{k % 3: $e for k in $i}"),
             ),
             depth,
         )

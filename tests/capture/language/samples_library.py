@@ -444,3 +444,34 @@ def sample_frame_is_kept_while_its_locals_change(n, state):
     before = frame.f_locals["value"]
     value += 10
     return before, frame.f_locals["value"], own_locals(n)["k"], frame.f_back.f_code.co_name
+
+
+@contextlib.contextmanager
+def _tidying(log):
+    try:
+        yield
+    finally:
+        log.append("tidied")
+
+
+def sample_print_in_blocks_that_catch_nothing(n, state):
+    try:
+        with _tidying(state.log), contextlib.nullcontext():
+            print(n)
+    except OSError:
+        state.log.append("failed")
+        raise
+    finally:
+        state.count += 1
+
+
+@breaks
+def sample_print_in_a_block_that_suppresses(n, state):
+    with contextlib.suppress(OSError), _tidying(state.log):
+        print(n)
+
+
+@breaks
+def sample_print_in_a_generator_that_catches(n, state):
+    with _counting(state):
+        print(n)

@@ -82,14 +82,14 @@ class Owner:
     value = OddProperty(lambda self: self.held, lambda self, value: setattr(self, "held", value * 2))
     plain = OddStatic(_everything)
     bound = OddClass(lambda cls, k: (cls.__name__, k))
-    chained = classmethod(property(lambda cls: cls.__name__))
+    chained = classmethod(staticmethod(lambda *args: len(args)))
 
 
 def sample_descriptor_subclasses(n, state):
     owner = Owner()
     owner.value = n
     direct = vars(Owner)["plain"](n)
-    return owner.value, owner.plain(n), Owner.bound(n), direct, type(owner.chained).__name__
+    return owner.value, owner.plain(n), Owner.bound(n), direct, owner.chained()
 
 
 class Masked(dict):
@@ -249,3 +249,15 @@ def sample_property_is_initialised_again(n, state):
 class Reused:
     real, imag, both = 1, 2, 3
     value = property()
+
+
+class Immutable(Exception):
+    def __setattr__(self, name, value):
+        raise TypeError(name)
+
+
+def sample_exception_that_refuses_attributes(n, state):
+    try:
+        raise Immutable(n) from KeyError(n)
+    except Immutable as error:
+        return error.__cause__, error.__suppress_context__

@@ -63,7 +63,7 @@ def _may_suppress(values: Sequence[Any]) -> bool:
         return _recovers(generator.frame, generator.frame.pc)
     instructions = list(dis.get_instructions(method.__func__))
     returned = [
-        before if each.opname == "RETURN_VALUE" else each
+        before if each.opname == "RETURN_VALUE" and not each.is_jump_target else each
         for before, each in pairwise(instructions)
         if each.opname in ("RETURN_VALUE", "RETURN_CONST")
     ]

@@ -17,7 +17,9 @@ from lockstep.capture.interpreter.primitives import ABSENT, has_type_flag, looku
 
 _MATCHES_SELF = 1 << 22
 _SEQUENCES = (list, tuple, str, bytes)
-_FACTORY: Any = vars(defaultdict)["default_factory"]  # a subclass may give the name another meaning
+# CPython reaches these fields directly, whatever a subclass has made of their names or of `__setattr__`.
+_FACTORY: Any = vars(defaultdict)["default_factory"]
+_CAUSE: Any = vars(BaseException)["__cause__"]
 
 
 class Thrown:
@@ -495,7 +497,7 @@ def make_exception(error: Any, cause: Any = ABSENT) -> BaseException:
     if not isinstance(error, BaseException):
         raise TypeError("exceptions must derive from BaseException")
     if cause is not ABSENT:
-        error.__cause__ = None if cause is None else make_exception(cause)
+        _CAUSE.__set__(error, None if cause is None else make_exception(cause))
     return error
 
 

@@ -277,7 +277,7 @@ def _set_on_class(rec: Recording, setter: Any, cls: type, name: str, value: Any 
     found = lookup(rec, type(cls), _name(rec, name))
     if _is_data_descriptor(rec, found):
         return _set_through(rec, None, found, cls, value)
-    args = (cls, name) if value is MISSING else (cls, name, value)
+    args: tuple[Any, ...] = (cls, name) if value is MISSING else (cls, name, value)
     if value is MISSING:
         class_entry(rec, cls, name)
     view, keys = class_view(rec, cls), list(vars(cls))

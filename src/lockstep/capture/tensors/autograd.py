@@ -22,6 +22,8 @@ _MOST_ROUNDS = 17  # of a loop around `backward` in one trace; fewer are taken f
 def _backward(rec: TensorRecording, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     if rec.job is not None and reduced_by_ddp(_all_leaves(tensors)):
         raise Break("DistributedDataParallel reduces gradients during this backward, which runs as compiled pieces")
+    if not rec.setting(torch_private.enforces_grad_layout):
+        raise Break("the layout of gradients is not being enforced")
     for leaf in _leaves(rec, tensors):
         rec.entry_grad(leaf)
     record(rec, backward, tensors, *args, **kwargs)
