@@ -15,7 +15,7 @@ from lockstep.trace.text import format_trace
 def trace_of(monkeypatch):
     def capture(function, make_args):
         traces = []
-        monkeypatch.setattr(backends, "resolve", lambda _: lambda trace: traces.append(trace) or EagerProgram(trace))
+        monkeypatch.setattr(backends, "resolve", lambda *_: lambda trace: traces.append(trace) or EagerProgram(trace))
         compiled = lockstep.compile(function, fullgraph=True)
         compiled(*make_args()), compiled(*make_args())
         return traces[0]
