@@ -78,7 +78,7 @@ class ForeignProgram(AtenProgram):
             if not holds:
                 raise Rerun(*failure)
         for value, result in zip(self._outputs, results, strict=False):
-            flat = result.reshape(value.size).to(value.dtype)
+            flat = result.reshape(value.size).to(value.dtype).contiguous()
             # Some backends write each call's results to the same memory.
             memory[value] = flat.clone() if value in self._returned else flat
         yield from ()
