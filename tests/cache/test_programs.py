@@ -152,7 +152,8 @@ def test_another_librarys_operator_is_never_cached():
     for factor in (2, 3):
         with torch.library._scoped_library("cache_test", "DEF") as library:
             library.define("scale(Tensor x) -> Tensor")
-            library.impl("scale", lambda x, factor=factor: x * factor, "CompositeImplicitAutograd")
+            library.impl("scale", lambda x, factor=factor: x * factor, "CPU")
+            library.impl("scale", torch.empty_like, "Meta")
             operator = torch.ops.cache_test.scale.default
             check(lambda x, operator=operator: operator(x + 1), X)
     assert not any(entry.kind == store.PROGRAM for entry in store.entries())
