@@ -190,3 +190,21 @@ def test_a_write_with_no_rule_to_a_large_tensor_runs_eagerly():
     x, values = arguments()
     assert "would have to copy" in compare(step, x, values).breaks[0].reason
     agree(step, x[:, :9].clone(), values[:, :9], library_calls=1)
+
+
+@pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_forward_keeps_a_copy_of_a_buffer_only_if_it_reads_it(reads):
+    def forward(buffer, x):
+        y = (x * buffer[2].clone() if reads else x).sin()
+        buffer[2] += y.detach()
+        return y.sum()
+
+    compiled, seen = lockstep.compile(forward), []
+    with programs() as graphs:
+        for function in (forward, compiled):
+            buffer, x = torch.ones(1000, 4), torch.arange(4.0, requires_grad=True)
+            losses = [function(buffer, x) for _ in range(3)]
+            seen.append((buffer, [torch.autograd.grad(loss, x, create_graph=True) for loss in losses]))
+    torch.testing.assert_close(*seen)
+    assert any(view.numel == 4000 for view in graphs[0].outputs) == reads

@@ -6,7 +6,7 @@ what another thread or process has written to the other elements.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +54,15 @@ def partial_writes(graph: Graph) -> dict[Value, list[Write]]:
         if value is target:
             found[target] = writes[::-1]
     return found
+
+
+def write_only(graph: Graph, needed: Iterable[Value]) -> set[Value]:
+    """The partly written inputs on whose old contents no result or check depends, and none of `needed`."""
+    wanted = {*needed, *(view.value for view in graph.outputs)}
+    for node in reversed(graph.nodes):
+        if not node.defines or not wanted.isdisjoint(node.defines):
+            wanted.update(node.reads)
+    return partial_writes(graph).keys() - wanted
 
 
 def _write_of(result: Value, makers: Mapping[Value, Any]) -> Write | None:

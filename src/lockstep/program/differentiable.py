@@ -13,10 +13,11 @@ import torch
 from lockstep import torch_private
 from lockstep.capture.segment import describe_fault
 from lockstep.errors import EagerWarning, Rerun, Unsupported
-from lockstep.graph import layout, randomness, schema
+from lockstep.graph import layout, randomness, run, schema
 from lockstep.graph.ir import Graph, Op, Value
 from lockstep.graph.signature import Binding
 from lockstep.graph.sizes import Undecided
+from lockstep.graph.writes import write_only
 from lockstep.lower.history import Edge, Piece
 from lockstep.lower.interface import ANCHOR, Result, with_spent_history
 from lockstep.lower.lowering import Lowered
@@ -62,14 +63,16 @@ class DifferentiableProgram:
             list(dict.fromkeys([*partition.recompute(graph, b, chosen)[1], *filter(as_is.__contains__, r)]))
             for b, r in zip(fullest, read, strict=True)
         ]
-        extras = list(dict.fromkeys([*(value for values in saved for value in values), *graph.updates]))
+        unread = write_only(graph, (value for values in read for value in values))  # a repeat needs no copy of these
+        overwritten = [value for value in graph.updates if value not in unread]
+        extras = list(dict.fromkeys([*(value for values in saved for value in values), *overwritten]))
         first = len(lowered.interface.outputs)
         place = {value: first + position for position, value in enumerate(extras)}
         self._nodes = [
             _Piece(self, piece, values, [place[v] for v in values])
             for piece, values in zip(pending.pieces, saved, strict=True)
         ]
-        self._overwritten = [(graph.tensors.index(value), place[value]) for value in graph.updates]
+        self._overwritten = [(graph.tensors.index(value), place.get(value)) for value in graph.updates]
         # Lowering the backwards may have assumed more of the sizes.
         self.signature = lowered.signature and replace(lowered.signature, guards=pending.assumptions())
         self._bindings = self.signature and Bindings(self.signature)
@@ -97,7 +100,7 @@ class DifferentiableProgram:
         random_state = randomness.save() if self._draws else None
         binding = self._bindings(tensors) if self._bindings else None
         outputs = at(self.forward, binding)(tensors, numbers)
-        before = {position: outputs[copy] for position, copy in self._overwritten}
+        before = {n: run.real_data(tensors[n]) if copy is None else outputs[copy] for n, copy in self._overwritten}
         call = RepeatableCall(self.trace, self.pending, tensors, before, numbers, random_state)
         pending, results = self.pending, outputs[: len(self.pending.outputs)]
         carriers = {edge: tensors[position] for edge, position in pending.leaves.items()}
