@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import lockstep
 from lockstep.fuse.ir import Launch
-from lockstep.program import check, pipeline
+from lockstep.program import check, pipeline, reference
 
 pytestmark = pytest.mark.filterwarnings("error:Lockstep:RuntimeWarning")
 
@@ -141,6 +141,29 @@ def test_branches_and_errors_in_a_compared_call_are_no_mismatch():
     with pytest.raises(IndexError):
         compiled(ours, torch.tensor([2]))
     assert torch.equal(ours, theirs)
+
+
+SENSITIVE = {
+    "cancellation": lambda x: (x * 1e-4).exp() - 1 - x * 1e-4,
+    "quantising": lambda x: ((x.tanh() * 127).round().to(torch.int8), (x.sigmoid() * 255).to(torch.uint8)),
+    "a threshold": lambda x: F.gelu(x) > 0.1,
+}
+
+
+@pytest.mark.parametrize("name", SENSITIVE)
+def test_rounding_that_later_operators_magnify_is_no_mismatch(compared, name):
+    torch.manual_seed(0)
+    compiled = lockstep.compile(SENSITIVE[name], check=1)
+    for _ in range(8):
+        compiled(torch.randn(1000, 384))
+    assert len(compared) == 7
+
+
+def test_a_nudge_on_a_gpu_leaves_probabilities_and_indices_valid():
+    probabilities, positions = torch.tensor([0.0, 0.5, 1.0]), torch.tensor([1.0, 6.999999, 7.9999995])
+    assert reference.stays_in_range(probabilities, probabilities * 1.00001).tolist() == [True, True, False]
+    assert reference.stays_in_range(positions, positions * 1.00001).tolist() == [True, True, False]
+    assert reference.stays_in_range(positions, positions * 0.99999).tolist() == [False, True, True]
 
 
 def test_another_backend_is_compared():

@@ -1,6 +1,6 @@
 """What the `aten` backend makes of one call, and how far from that rounding lets another program be.
 
-The measure of rounding is `aten` itself, run again with the result of each product and reduction moved a little.
+The measure of rounding is `aten` itself, run again with the result of each operator that rounds moved a little.
 """
 
 from __future__ import annotations
@@ -23,7 +23,11 @@ from lockstep.trace.ir import Number
 _ACCUMULATE = ("mm", "conv", "sum", "mean", "var", "norm", "softmax", "attention", "pool", "loss")
 _SAVE_WORKSPACES = ("attention", "rnn", "cudnn_batch_norm")
 # In units in the last place. With fewer, a ReLU that happens to flip in our run alone would look like a fault.
-_NUDGE = 64
+_NUDGE_OF_SUMS, _NUDGE_OF_ELEMENTS = 64, 16
+_EXACT = frozenset(
+    "clone neg abs sign sgn relu threshold_backward where masked_fill clamp clamp_min clamp_max maximum minimum "  # noqa: SIM905
+    "floor ceil round trunc".split()
+)
 
 
 @contextmanager
@@ -68,10 +72,12 @@ class Expected:
         self, reference: AtenProgram, tensors: Sequence[torch.Tensor], numbers: Sequence[Number], nudge: _Nudger | None
     ) -> dict[int, torch.Tensor]:
         memory: dict[Value, torch.Tensor] = {}
+        final = set(self._values.values())  # whose last rounding the allowance covers
         with run.below_autograd():
             for node in reference.steps(tensors, numbers, memory):
-                if nudge and any(word in schema.name_of(node.op) for word in _ACCUMULATE):
-                    memory.update((value, nudge(memory[value])) for value in node.defines)
+                if nudge and (units := _units_of_error(node)):
+                    moved = (value for value in node.defines if units == _NUDGE_OF_SUMS or value not in final)
+                    memory.update((value, nudge(memory[value], units)) for value in moved)
         return {position: memory[value] for position, value in self._values.items()}
 
     def difference(self, bases: Sequence[torch.Tensor], name_of_input: Callable[[int], str]) -> str | None:
@@ -108,18 +114,36 @@ def _overflow_as_nan(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.where(tensor.isfinite(), torch.nan) if tensor.is_floating_point() else tensor
 
 
+def _units_of_error(node: Op) -> int:
+    name = schema.name_of(node.op)
+    if any(word in name for word in _ACCUMULATE):
+        return _NUDGE_OF_SUMS
+    return _NUDGE_OF_ELEMENTS if torch.Tag.pointwise in node.op.tags and name.removesuffix("_") not in _EXACT else 0
+
+
 class _Nudger:
     def __init__(self) -> None:
         self._generators: dict[torch.device, torch.Generator] = {}
 
-    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
+    def __call__(self, tensor: torch.Tensor, units: int) -> torch.Tensor:
+        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2 or not tensor.numel():
             return tensor
         if tensor.device not in self._generators:
             self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(0)
-        most = torch.finfo(tensor.dtype).eps * (_NUDGE if tensor.dtype.itemsize > 2 else 1)
+        most = torch.finfo(tensor.dtype).eps * (units if tensor.dtype.itemsize > 2 else 1)
         shares = torch.empty_like(tensor).uniform_(-most, most, generator=self._generators[tensor.device])
-        return torch.where(tensor.isfinite(), torch.addcmul(tensor, tensor, shares), tensor)
+        moved = torch.addcmul(tensor, tensor, shares)
+        allowed = tensor.isfinite() if tensor.is_cpu else tensor.isfinite() & stays_in_range(tensor, moved)
+        return torch.where(allowed, moved, tensor)
+
+
+def stays_in_range(tensor: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
+    """Where `moved` is no further out than `tensor` goes, as a probability or once it is cast to an index.
+
+    A GPU asserts on those, and can't be used after an assertion has failed.
+    """
+    least, most = tensor.nan_to_num().aminmax()
+    return (moved >= least.floor()) & (moved <= most.ceil()) & (moved.floor() <= most.floor())
 
 
 def _arbitrary(graph: Graph) -> set[Value]:
