@@ -152,13 +152,16 @@ def test_grad_dtype_is_followed_and_guarded(grad_dtype, whole, backend):
 @pytest.mark.parametrize("natively", [False, True])
 def test_a_helper_finds_a_tensor_in_its_callers_frame(natively, backend):
     def local(name):
-        return sys._getframe(1).f_locals[name]
+        return sys._getframe(7).f_locals[name]
+
+    def nested(depth):
+        return nested(depth - 1) if depth else local("doubled")
 
     local = lockstep.disable(local) if natively else local
 
     def f(x):
         doubled = x * 2  # noqa: F841
-        return local("doubled") + 1
+        return nested(5) + 1
 
     jit = compare(lambda jit: [*map(jit(f), torch.randn(5, 2))], graphs=None, backend=backend)
     assert (jit.last.compiled, jit.last.graphs) == (True, 2)

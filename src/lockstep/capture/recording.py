@@ -282,7 +282,7 @@ class Recording(Machine):
         else:
             self.read("{0}.globals", (ref,), frame.globals, "globals()")
         frame.handled = self.read("{0}.handled", (ref,), frame.handled, "the exception being handled")
-        live = frame.code.live[frame.pc]
+        live = frame.live
         for slot, value in enumerate(frame.locals):
             if value is not NULL or live >> slot & 1:
                 name = frame.code.slot_names[slot]

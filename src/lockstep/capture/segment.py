@@ -99,9 +99,7 @@ def suspend(rec: Recording, cause: BreakInfo | None) -> Suspended:
 
 
 def _drop_dead_locals(rec: Recording, frame: Frame) -> None:
-    live = frame.code.live[frame.pc]
-    if frame.pc:  # the operation in progress may yet raise
-        live |= frame.code.live[frame.pc - 1]
+    live = frame.live
     dropped = frame.dropped = getattr(frame, "dropped", {})
     for slot, value in enumerate(frame.locals):
         if not live >> slot & 1 and value is not NULL and not _has_lifetime(rec, value):

@@ -597,3 +597,21 @@ def sample_each_call_makes_its_own_result(n, state):
     first, second = text.split(), text.split()
     first.append("more")
     return first, second
+
+
+@breaks
+def sample_local_that_only_a_handler_reads(n, state):
+    def fail():
+        os.getpid()
+        os.getpid()
+        raise KeyError
+
+    if n:
+        value = n
+    try:
+        return fail()
+    except KeyError:
+        try:
+            return value
+        except UnboundLocalError:
+            return "unbound"

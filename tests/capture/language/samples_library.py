@@ -418,9 +418,9 @@ def sample_helper_reads_its_callers_locals(n, state):
     doubled, shared = n * 2, [n]
 
     def nested(depth):
-        return nested(depth - 1) if depth else (_callers_local("doubled", 7), shared)
+        return nested(depth - 1) if depth else (_callers_local("doubled", 4), shared)
 
-    first = _callers_local("doubled"), nested(5)
+    first = _callers_local("doubled"), nested(2)
     tripled = n * 3
     return first, _evaluate("tripled + shared[0]")
 

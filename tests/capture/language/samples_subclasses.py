@@ -261,3 +261,12 @@ def sample_exception_that_refuses_attributes(n, state):
         raise Immutable(n) from KeyError(n)
     except Immutable as error:
         return error.__cause__, error.__suppress_context__
+
+
+@breaks
+def sample_break_while_handling_such_an_exception(n, state):
+    try:
+        raise Immutable(n)
+    except Immutable as error:
+        os.getpid()
+        return error.args

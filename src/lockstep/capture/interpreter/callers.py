@@ -25,6 +25,7 @@ _RELAYED_FRAMES = 4  # enough for the `stacklevel` that warnings use in practice
 
 STACK_WALKERS = (sys._getframe, inspect.currentframe, inspect.stack)
 _WALKER_IDS = frozenset(map(id, STACK_WALKERS))
+_WALKER_NAMES = frozenset({"_getframe", "currentframe", "f_locals"})
 
 Caller = tuple[CodeType, dict[str, Any]]
 
@@ -62,6 +63,7 @@ def call_beneath(frames: Sequence[Frame], function: Any, args: Sequence[Any], kw
     if not walks and type(function).__name__ in _COMPILED:
         return call_from(callers(frames), function, args, kwargs)
     call = partial(operator.call, function, *args, **kwargs)
+    walks = walks or (type(function) is FunctionType and not _WALKER_NAMES.isdisjoint(function.__code__.co_names))
     for frame in islice(_visible(frames), None if walks else _RELAYED_FRAMES):
         call = partial(eval, _relay_for(frame, True), frame.globals, _Locals(call, _locals_of, frame))
     for real in _real_callers() if walks else ():

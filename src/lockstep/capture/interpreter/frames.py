@@ -38,6 +38,12 @@ class Frame:
         self.handled: BaseException | None = None
 
     @property
+    def live(self) -> int:
+        """A bit mask of the locals that may still be read. The operation in progress may yet raise, or end a loop."""
+        live = self.code.live
+        return live[self.pc] | live[self.pc - 1] if self.pc else live[0]
+
+    @property
     def location(self) -> Location:
         return self.code.locations[self.pc - 1 if self.pc else 0]
 

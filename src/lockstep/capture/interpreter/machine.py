@@ -72,7 +72,8 @@ class Machine:
             try:
                 raise handled  # so that the callee's `sys.exc_info()` sees it
             except BaseException:
-                handled.__traceback__, handled.__context__ = traceback, context
+                BaseException.with_traceback(handled, traceback)
+                BaseException.__setattr__(handled, "__context__", context)
                 return call_beneath(self.frames, function, args, kwargs or {})
         except BaseException as error:
             raise Raised(without_own_frames(error)) from None
