@@ -241,3 +241,23 @@ def test_a_child_compiles_though_it_was_forked_during_a_compilation(monkeypatch)
             os._exit(2)
     forked.set(), thread.join()
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("make", [types.SimpleNamespace, Slotted])
+def test_a_request_made_during_the_program_survives_the_clearing_of_its_flag(make, monkeypatch):
+    state, served, run = make(), [], TraceGraph.run
+
+    def run_and_request(*args):
+        state.value |= requests.pop()
+        return run(*args)
+
+    def step(x):
+        requested, state.value = state.value, False
+        served.append(requested)
+        return x + 1
+
+    monkeypatch.setattr(TraceGraph, "run", run_and_request)
+    compiled, state.value, requests = lockstep.compile(step), False, [False, True, False]
+    for _ in range(5):
+        compiled(torch.ones(2))
+    assert served == [False, False, False, True, False] and lockstep.stats(compiled).compiled

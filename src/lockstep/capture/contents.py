@@ -211,6 +211,8 @@ def store(rec: Recording, mapping: Any, key: Any, value: Any = MISSING) -> None:
     view = keyed_view(rec, mapping)
     if view and view.entry is None:
         keep_item(rec, view, mapping, key)
+    if view and _changes_no_flag(view.known.get(key, MISSING), value):
+        return
     if value is MISSING:
         change_keyed(rec, base.__delitem__, mapping, key)
     elif view and (how := rec.increment(view.known.get(key), value, dict.__getitem__, base.__setitem__)):
@@ -330,7 +332,15 @@ def native_base(cls: type) -> type:
     return next(base for base in cls.__mro__ if not is_mutable_class(base))
 
 
+def _changes_no_flag(known: Any, value: Any) -> bool:
+    """Clearing a flag that was read as clear is left out. After the program, it would wipe another thread's request."""
+    return known is value and (value is None or type(value) is bool)
+
+
 def set_field(rec: Recording, obj: Any, descriptor: Any, value: Any = MISSING) -> None:
+    is_slot = id(obj) in rec.outside and (type(obj) is types.CellType or is_mutable_class(descriptor.__objclass__))
+    if is_slot and _changes_no_flag(rec.memo.get(_field_key(obj, descriptor), MISSING), value):
+        return
     if value is MISSING:
         field(rec, obj, descriptor)
         rec.write(_delete_field, obj, descriptor)
