@@ -322,3 +322,21 @@ def test_bad_arguments():
         lockstep.compile(abs, dynamic="yes")
     with pytest.raises(TypeError, match="did not come from"):
         lockstep.explain(abs)
+
+
+def test_a_callable_objects_attributes_are_reached_through_the_compiled_one():
+    class Step:
+        def __init__(self):
+            self.calls, self.scale = 0, 1.0
+
+        def __call__(self, x):
+            self.calls += 1
+            return x * self.scale
+
+    step, x = lockstep.compile(Step()), torch.ones(1)
+    results = [step(x).item() for _ in range(3)]
+    step.scale = 2.0
+    twin = copy.copy(step)
+    twin.scale = 5.0
+    assert [*results, step(x).item(), twin(x).item(), step.calls] == [1, 1, 1, 2, 5, 4]
+    assert lockstep.stats(step).compiled

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import inspect
 import logging
 import os
 import sys
@@ -56,6 +58,29 @@ class Compiled:
         """Pickled and copied by name if that is how it is found, and otherwise as the plain callable."""
         home = vars(sys.modules.get(self.__module__, types))
         return self.__qualname__ if home.get(getattr(self, "__qualname__", "")) is self else (_same, (self._function,))
+
+
+class CompiledObject(Compiled):
+    """For an instance with a `__call__` method. Its attributes stay on the instance, which is what the calls read."""
+
+    __slots__ = ()
+
+    def __init__(self, instance: Any, dispatcher: Dispatcher) -> None:
+        vars(self).update(vars(Compiled(instance, dispatcher)))
+        object.__setattr__(self, "_function", instance)
+        object.__setattr__(self, "_dispatcher", dispatcher)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._function, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._function, name)
+
+    def __copy__(self) -> Any:
+        return copy.copy(self._function)
 
 
 def _same(value: Any) -> Any:
@@ -113,7 +138,8 @@ def wrap(function: Any, backend: Backend, fullgraph: bool, dynamic: bool | None 
     if isinstance(function, torch.nn.Module):
         setattr(function, torch_private.COMPILED_CALL, ModuleCall(function, dispatcher))
         return function
-    return Compiled(function, dispatcher)
+    is_instance = not (inspect.isroutine(function) or inspect.isclass(function) or type(function) is Compiled)
+    return (CompiledObject if is_instance else Compiled)(function, dispatcher)
 
 
 def disable(function: Any) -> Any:
@@ -133,7 +159,7 @@ def disable(function: Any) -> Any:
 def _find_dispatcher(compiled: Any) -> Dispatcher | None:
     """Also looks through wrappers, such as the one that a scheduler puts around `optimizer.step`."""
     for _ in range(_MOST_WRAPPERS):
-        if type(compiled) is Compiled:
+        if type(compiled) in (Compiled, CompiledObject):
             return compiled._dispatcher
         if isinstance(compiled, torch.nn.Module):
             call = getattr(compiled, torch_private.COMPILED_CALL, None)
@@ -161,7 +187,7 @@ def _disabled(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> An
     raise Break(f"{name_of(function)} is marked with lockstep.disable")
 
 
-@type_rule(Compiled)
+@type_rule(Compiled, CompiledObject)
 def _inline(rec: Recording, compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
     return rec.call(rec.read("{0}._function", (rec.operand(compiled),), compiled._function, "{0}"), args, kwargs)
 

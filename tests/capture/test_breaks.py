@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import logging
 import os
+import traceback
 import warnings
 
 import pytest
@@ -440,3 +442,69 @@ def test_a_deep_copy_that_breaks_is_one_break_and_keeps_shared_memory():
 
     jit = compare(lambda jit: [*map(jit(f), [torch.randn(2, 3) for _ in range(6)])], graphs=2, breaks=1)
     assert len(jit.warnings) == 1 and all(stats.compiled for stats in jit.history[2:])
+
+
+@pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_temporary_generator_is_closed_after_its_one_item(breaks):
+    def without_grad(x):
+        with torch.no_grad():
+            yield (opaque() if breaks else 0, x * 2)[1]
+
+    compiled, x = lockstep.compile(lambda x: next(without_grad(x))), torch.ones(2, requires_grad=True)
+    for _ in range(4):
+        assert not compiled(x).requires_grad and torch.is_grad_enabled()
+
+
+def test_the_rest_of_a_step_sees_a_dropped_generators_clean_up():
+    model = nn.Dropout()
+
+    def evaluating():
+        model.eval()
+        try:
+            yield
+        finally:
+            model.train()
+
+    compiled = lockstep.compile(lambda: (next(evaluating()), model.training)[1])
+    with pytest.warns(lockstep.EagerWarning, match="evaluating.. is dropped"):
+        assert all(compiled() for _ in range(3))
+
+
+@pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
+def test_an_exception_keeps_its_lines_across_a_break():
+    def missing(table):
+        return table["absent"]
+
+    def step(x):
+        try:
+            missing({})
+        except KeyError as error:
+            opaque()
+            return x + 1, traceback.format_tb(error.__traceback__)
+
+    def places(entries):
+        return [entry.splitlines()[0] for entry in entries]
+
+    compiled, x = lockstep.compile(step), torch.ones(2)
+    for _ in range(4):
+        assert places(compiled(x)[1]) == places(step(x)[1])
+    assert lockstep.stats(compiled).compiled
+
+
+@pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
+def test_a_logger_that_the_step_switches_off_and_on(caplog):
+    logger = logging.getLogger("switched")
+
+    def step(x):
+        logger.disabled = True
+        logger.warning("hidden")
+        logger.disabled = False
+        logger.warning("shown")
+        return x + 1
+
+    compiled = lockstep.compile(step)
+    for _ in range(4):
+        compiled(torch.ones(2))
+    assert [r.message for r in caplog.records if r.name == "switched"] == ["shown"] * 4
+    assert lockstep.stats(compiled).compiled

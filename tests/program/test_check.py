@@ -146,6 +146,8 @@ def test_branches_and_errors_in_a_compared_call_are_no_mismatch():
 SENSITIVE = {
     "cancellation": lambda x: (x * 1e-4).exp() - 1 - x * 1e-4,
     "quantising": lambda x: ((x.tanh() * 127).round().to(torch.int8), (x.sigmoid() * 255).to(torch.uint8)),
+    "saturation": lambda x: (1 - (x * 3).tanh().square() + 1e-6).log().mean(),
+    "a long sum": lambda x: x.repeat(40, 1).norm(),
     "a threshold": lambda x: F.gelu(x) > 0.1,
 }
 

@@ -13,14 +13,14 @@ from collections import OrderedDict, deque
 from typing import Any
 
 from lockstep.capture.contents import DICT_VIEWS, base_of, native_base, read_field
-from lockstep.capture.interpreter.frames import Frame
+from lockstep.capture.interpreter.frames import Frame, detached
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.recording import Effect, Recording
 from lockstep.capture.steps import EACH, Ref, Step, call_template, underlying
 from lockstep.capture.values import SCALARS, is_constant
 
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__")
-_EXCEPTION_FIELDS = ("args", "__cause__", "__context__", "__suppress_context__")
+_EXCEPTION_FIELDS = ("args", "__cause__", "__context__", "__suppress_context__", "__traceback__")
 _IMMUTABLE = (operator.itemgetter, operator.attrgetter)
 _STATEMENTS = {
     dict.__setitem__: "{0}[{1}] = {2}",
@@ -108,7 +108,7 @@ class Builder:
         if kind in _IMMUTABLE or kind.__module__ == "typing":
             return value
         if kind is types.TracebackType:
-            return None  # a rebuilt exception starts a new one
+            return detached(value)
         if kind is tuple:
             parts = tuple(map(self.operand, value))
             return self._bind(f"({EACH})", *parts) if any(type(part) is Ref for part in parts) else parts

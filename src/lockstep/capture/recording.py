@@ -12,8 +12,8 @@ from types import FunctionType
 from typing import Any
 
 from lockstep.capture.interpreter.decode import Code
-from lockstep.capture.interpreter.frames import FUNCTION, Frame, user_location, without_own_frames
-from lockstep.capture.interpreter.machine import Machine, Raised
+from lockstep.capture.interpreter.frames import COLLECTED, FUNCTION, Frame, user_location, without_own_frames
+from lockstep.capture.interpreter.machine import Generator, Machine, Raised
 from lockstep.capture.interpreter.primitives import NULL
 from lockstep.capture.interrupts import Hold
 from lockstep.capture.output import Output, OutputFailed
@@ -85,6 +85,7 @@ class Recording(Machine):
         self._outer_loops: list[Any] = []  # their iterators
         self._tuples: dict[int, tuple[Any, ...]] = {}
         self._calls_left = MOST_CALLS
+        self._collected = Generator.collected
         self._restless = {where: reason for (where, what), reason in list(lessons.items()) if what == RESTLESS}
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
@@ -102,6 +103,8 @@ class Recording(Machine):
             self.spoil("it runs too much Python to record as straight-line code")
         if self.held:
             self.poll()
+        if self._collected != Generator.collected:
+            self._notice_dropped_generators()
         try:
             if self.spoiled and function is next and any(args[0] is each for each in self._outer_loops):
                 if self.spoiled[2] == (None, LONG_LOOP):
@@ -133,6 +136,13 @@ class Recording(Machine):
         except BaseException as error:
             self.spoil("")
             raise Raised(without_own_frames(error)) from None
+
+    def _notice_dropped_generators(self) -> None:
+        """Their clean-up has run natively, so what the recording knows of outside state may be out of date."""
+        self._collected = Generator.collected
+        for frame in self.generators:
+            if frame.state == COLLECTED:
+                self.spoil(dropped_generator(frame))
 
     def _copy_under_way(self) -> Lesson | None:
         """A deep copy keeps a table of `id`s, which no guard could match after a break. So all of it must be one."""
@@ -421,6 +431,10 @@ class Recording(Machine):
     def graph(self) -> Any:
         """Finish the trace, if there is one. Called after all the outputs have been asked for."""
         return None
+
+
+def dropped_generator(frame: Frame) -> str:
+    return f"the generator {frame.code.code.co_name}() is dropped inside a `try` or `with` block"
 
 
 def adjust(owner: Any, key: Any, get: Any, put: Any, function: Any, amount: Any) -> None:

@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 from lockstep.capture.interpreter import frames as states
 from lockstep.capture.interpreter.frames import Frame
-from lockstep.capture.interpreter.machine import Generator, needs_closing
+from lockstep.capture.interpreter.machine import Generator, may_clean_up, needs_closing
 from lockstep.capture.interpreter.primitives import NULL
 from lockstep.capture.output import raise_first
 from lockstep.capture.rebuild import Builder, Unbuildable
-from lockstep.capture.recording import Effect, Recording
+from lockstep.capture.recording import Effect, Recording, dropped_generator
 from lockstep.capture.script import Script
 from lockstep.capture.steps import DISTINCT, EACH, Ref, Step
 from lockstep.errors import Location
@@ -108,7 +108,7 @@ def _drop_dead_locals(rec: Recording, frame: Frame) -> None:
 
 def _has_lifetime(rec: Recording, value: Any) -> bool:
     if type(value) is Generator:
-        return needs_closing(value.frame)
+        return needs_closing(value.frame) or (value.frame.state == states.RUNNING and may_clean_up(value.frame))
     return id(value) in rec.outside and type(value) not in (tuple, list, dict) and not rec.is_heavy(value)
 
 
@@ -135,7 +135,7 @@ def finish(rec: Recording, result: Any, start: Location | None) -> Segment:
     for frame in rec.generators:
         if frame.state == states.COLLECTED or (needs_closing(frame) and id(frame) not in builder.built):
             error = Unbuildable(frame)
-            error.reason = f"the generator {frame.code.code.co_name}() is dropped inside a `try` or `with` block"
+            error.reason = dropped_generator(frame)
             raise error
     graph = rec.graph()
     _guard_distinct(rec)

@@ -1,19 +1,21 @@
 """What the `aten` backend makes of one call, and how far from that rounding lets another program be.
 
-The measure of rounding is `aten` itself, run again with the result of each operator that rounds moved a little.
+The measure of rounding is `aten` itself, run again with its long sums in float64, and with the result of each operator
+that rounds moved a little.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 
 from lockstep import rounding
 from lockstep.errors import Rerun
 from lockstep.graph import randomness, run, schema
-from lockstep.graph.ir import Graph, Op, Value
+from lockstep.graph.ir import Graph, Op, Scalar, Value, View, mapped
 from lockstep.passes.rules import rule_for
 from lockstep.passes.rules.registry import undefined
 from lockstep.program.aten import AtenProgram
@@ -21,6 +23,7 @@ from lockstep.program.memory import is_out_of_host_memory
 from lockstep.trace.ir import Number
 
 _ACCUMULATE = ("mm", "conv", "sum", "mean", "var", "norm", "softmax", "attention", "pool", "loss")
+_LONG_SUMS = ("sum", "mean", "var", "norm", "embedding_dense_backward", "index_add", "scatter_add", "index_put")
 _SAVE_WORKSPACES = ("attention", "rnn", "cudnn_batch_norm")
 # In units in the last place. With fewer, a ReLU that happens to flip in our run alone would look like a fault.
 _NUDGE_OF_SUMS, _NUDGE_OF_ELEMENTS = 64, 16
@@ -75,6 +78,8 @@ class Expected:
         final = set(self._values.values())  # whose last rounding the allowance covers
         with run.below_autograd():
             for node in reference.steps(tensors, numbers, memory):
+                if nudge and _has_long_sums(node):
+                    _repeat_in_float64(node, memory)
                 if nudge and (units := _units_of_error(node)):
                     moved = (value for value in node.defines if units == _NUDGE_OF_SUMS or value not in final)
                     memory.update((value, nudge(memory[value], units)) for value in moved)
@@ -114,6 +119,34 @@ def _overflow_as_nan(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.where(tensor.isfinite(), torch.nan) if tensor.is_floating_point() else tensor
 
 
+def _has_long_sums(node: Op) -> bool:
+    """ATen adds some of these up in their own dtype, and is then much further from the truth than generated code."""
+    name = schema.name_of(node.op)
+    plain = not (run.is_foreign(node) or schema.draws_random_numbers(node.op) or name.startswith("cudnn"))
+    narrow_loss = "loss" in name and "backward" not in name and any(value.dtype.itemsize == 2 for value in node.defines)
+    return plain and (narrow_loss or any(word in name for word in _LONG_SUMS))
+
+
+def _repeat_in_float64(node: Op, memory: dict[Value, torch.Tensor]) -> None:
+    def tensor_of(view: View) -> torch.Tensor:
+        flat = memory[view.value]
+        return flat.as_strided(view.shape, view.strides, int(flat.storage_offset()) + view.offset)
+
+    def widened(part: Any) -> Any:
+        if type(part) is View:
+            return tensor_of(part).to(torch.float64 if part.dtype.is_floating_point else part.dtype, copy=True)
+        if type(part) is Scalar:
+            return memory[part.value].item()
+        return torch.float64 if type(part) is torch.dtype and part.is_floating_point else part
+
+    args, kwargs = mapped(node.args, widened), {name: mapped(part, widened) for name, part in node.kwargs.items()}
+    with suppress(RuntimeError):  # there may be no such kernel
+        results = [*schema.flatten(node.op(*args, **kwargs)), *schema.written_arguments(node.op, args, kwargs)]
+        for view, tensor in zip((*node.results, *node.updates), results, strict=False):
+            if view is not None and view.dtype.is_floating_point and tensor is not None:
+                tensor_of(view).copy_(tensor)
+
+
 def _units_of_error(node: Op) -> int:
     name = schema.name_of(node.op)
     if any(word in name for word in _ACCUMULATE):
@@ -133,8 +166,8 @@ class _Nudger:
         most = torch.finfo(tensor.dtype).eps * (units if tensor.dtype.itemsize > 2 else 1)
         shares = torch.empty_like(tensor).uniform_(-most, most, generator=self._generators[tensor.device])
         moved = torch.addcmul(tensor, tensor, shares)
-        allowed = tensor.isfinite() if tensor.is_cpu else tensor.isfinite() & stays_in_range(tensor, moved)
-        return torch.where(allowed, moved, tensor)
+        allowed = tensor.isfinite() & ((moved.abs() <= 1) | (tensor.abs() > 1))  # as `log(1 - tanh(x) ** 2)` needs
+        return torch.where(allowed if tensor.is_cpu else allowed & stays_in_range(tensor, moved), moved, tensor)
 
 
 def stays_in_range(tensor: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from traceback import walk_tb
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
@@ -106,6 +107,15 @@ def add_to_traceback(error: BaseException, frame: Frame) -> None:
         where = frame.location
         stand_in = _finished_frame(where.file, where.line, frame.code.code.co_name)
         BaseException.with_traceback(error, TracebackType(error.__traceback__, stand_in, -1, where.line))
+
+
+def detached(traceback: TracebackType | None) -> TracebackType | None:
+    """The same files and lines, in frames that keep nothing alive."""
+    result = None
+    for frame, line in reversed(list(walk_tb(traceback))):
+        stand_in = _finished_frame(frame.f_code.co_filename, line, frame.f_code.co_name)
+        result = TracebackType(result, stand_in, -1, line)
+    return result
 
 
 def without_own_frames(error: BaseException) -> BaseException:

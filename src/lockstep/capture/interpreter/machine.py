@@ -183,6 +183,7 @@ class Generator:
     """A generator whose frame is interpreted. It also works in the hands of native code."""
 
     __slots__ = ("__weakref__", "frame")
+    collected = 0  # how many have run their clean-up because they were dropped
 
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
@@ -216,6 +217,12 @@ class Generator:
         if needs_closing(self.frame):
             self.close()
             self.frame.state = states.COLLECTED
+            Generator.collected += 1
+
+
+def may_clean_up(frame: Frame) -> bool:
+    """Whether a generator's code has a `with` or `try` block anywhere."""
+    return ("begin_handler", None) in frame.code.ops
 
 
 def needs_closing(frame: Frame) -> bool:

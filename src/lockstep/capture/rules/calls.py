@@ -147,7 +147,7 @@ def _instantiate(rec: Recording, _: Any, cls: type, /, *args: Any, **kwargs: Any
     if type(new) is types.BuiltinFunctionType and id(new) not in RULES and not _find(new):
         raise Break(f"{name_of(cls)} is native code whose effects can't be recorded")
     if lookup(rec, cls, "__del__") is not MISSING:
-        raise Break(f"a {cls.__name__} has a finalizer, so each call must really make one")
+        raise Break(f"a {cls.__name__} has a finalizer, which may run later than in eager")
     return rec.call(prelude.construct, (cls, *args), kwargs)
 
 
@@ -156,7 +156,7 @@ def _new(rec: Recording, new: Any, cls: type, /, *args: Any, **kwargs: Any) -> A
     if not isinstance(cls, type) or native_base(cls) not in _SIMPLE_BASES:
         raise Break(f"{name_of(cls)} is native code whose effects can't be recorded")
     if lookup(rec, cls, "__del__") is not MISSING:
-        raise Break(f"a {cls.__name__} has a finalizer, so each call must really make one")
+        raise Break(f"a {cls.__name__} has a finalizer, which may run later than in eager")
     lookup(rec, cls, "__abstractmethods__")
     return rec.native(new, cls, *args, **kwargs)
 

@@ -75,6 +75,8 @@ def _next(rec: Recording, _: Any, iterator: Any, default: Any = MISSING) -> Any:
         raise Break(LONG_LOOP)
     kind = type(iterator)
     if kind is machine.Generator:
+        if machine.may_clean_up(iterator.frame):  # the method's frame keeps a temporary alive until it has yielded
+            return rec.call(machine.Generator.__next__, (iterator,))
         return rec.call(machine.resume, (iterator, None))
     # The commonest iterators are stepped directly while they are fresh, since their fields then need no guards.
     if id(iterator) not in rec.outside:

@@ -80,8 +80,18 @@ def _print(rec: Recording, _: Any, *values: Any, file: Any = None, **options: An
     return emit(rec, print, *values, file=file, **data(rec, options, []))
 
 
-rule(logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel, sys.getrecursionlimit)(query)
-rule(threading.get_ident, threading.current_thread, threading.main_thread)(query)
+rule(sys.getrecursionlimit, threading.get_ident, threading.current_thread, threading.main_thread)(query)
+
+
+@rule(logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel)
+def _ask_logger(rec: Recording, method: Any, logger: Any, *args: Any, **kwargs: Any) -> Any:
+    """The guards ask before the segment's own writes, so there must be none to what decides the answer."""
+    deciding = [getattr(logger, "manager", logger), logger]
+    while getattr(deciding[-1], "parent", None):
+        deciding.append(deciding[-1].parent)
+    if any(id(vars(each)) in rec.changed for each in deciding):
+        raise Break("it changes a logger's settings and then uses it")
+    return query(rec, method, logger, *args, **kwargs)
 
 
 @rule(logging.Logger._log)
