@@ -15,7 +15,7 @@ import torch
 from lockstep import rounding
 from lockstep.errors import Rerun
 from lockstep.graph import randomness, run, schema
-from lockstep.graph.ir import Graph, Op, Scalar, Value, View, mapped
+from lockstep.graph.ir import CPU, Graph, Op, Scalar, Value, View, mapped
 from lockstep.passes.rules import rule_for
 from lockstep.passes.rules.registry import undefined
 from lockstep.program.aten import AtenProgram
@@ -123,8 +123,8 @@ def _has_long_sums(node: Op) -> bool:
     """ATen adds some of these up in their own dtype, and is then much further from the truth than generated code."""
     name = schema.name_of(node.op)
     plain = not (run.is_foreign(node) or schema.draws_random_numbers(node.op) or name.startswith("cudnn"))
-    narrow_loss = "loss" in name and "backward" not in name and any(value.dtype.itemsize == 2 for value in node.defines)
-    return plain and (narrow_loss or any(word in name for word in _LONG_SUMS))
+    narrow_on_cpu = any(value.dtype.itemsize == 2 and value.device == CPU for value in node.defines)
+    return plain and any(word in name for word in (*_LONG_SUMS, *(("loss", "softmax") if narrow_on_cpu else ())))
 
 
 def _repeat_in_float64(node: Op, memory: dict[Value, torch.Tensor]) -> None:
