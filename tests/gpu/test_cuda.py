@@ -1,5 +1,6 @@
 """The order of the calls to the CUDA runtime, with that runtime mocked."""
 
+import ctypes
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,6 +9,9 @@ import torch
 
 from lockstep import torch_private
 from lockstep.errors import Rerun
+from lockstep.kernels.triton import build
+from lockstep.kernels.triton.code import Binary, Source
+from lockstep.program.gpu import driver
 from lockstep.program.gpu.device import Cuda
 
 H100 = SimpleNamespace(name="H100", major=9, minor=0, multi_processor_count=132, max_threads_per_multi_processor=2048)
@@ -60,3 +64,34 @@ def test_a_call_inside_the_callers_own_capture_runs_eagerly(runtime):
     runtime.is_current_stream_capturing.return_value = True
     with pytest.raises(Rerun, match="capturing"):
         Cuda(torch.device("cpu")).stream()
+
+
+@pytest.fixture
+def libcuda(runtime, monkeypatch):
+    library = mock.Mock(
+        **{f"cu{name}.return_value": 0 for name in "ModuleLoadData ModuleGetFunction FuncSetAttribute".split()}
+    )  # noqa: SIM905
+    runtime.current_stream.return_value.cuda_stream = 0x7F00_0000_0010
+    monkeypatch.setattr(driver, "_library", lambda: library)
+    return library
+
+
+def test_a_launch_passes_a_pointer_to_every_parameter_of_the_cubin(libcuda):
+    source = Source("two", "def two(frame, arena):\n    tl.store(frame.to(tl.pointer_type(tl.int64)), arena)\n", 8)
+    entry = build.cubin(source, 90).asm["ptx"].partition(".entry")[2].partition(")")[0]
+    seen = []
+
+    def launch(function, *args):
+        *shape, stream, pointers, _ = args
+        seen.extend([shape, stream.value, [ctypes.c_int64.from_address(each).value for each in pointers]])
+
+    libcuda.cuLaunchKernel = launch
+    driver.Function(build.binary(source, 90))(5, (1 << 40, -7))
+    assert seen[:2] == [[5, 1, 1, 256, 1, 1, 0], 0x7F00_0000_0010]
+    assert seen[2][: entry.count(".param ")] == [1 << 40, -7, *[0] * (entry.count(".param ") - 2)]
+
+
+def test_an_error_from_the_driver_names_the_call(libcuda):
+    libcuda.cuModuleLoadData.return_value = 209
+    with pytest.raises(RuntimeError, match="cuModuleLoadData"):
+        driver.Function(Binary("kernel", b"", 4, 0))

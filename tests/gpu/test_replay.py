@@ -13,6 +13,7 @@ import lockstep
 from lockstep.fuse.ir import Launch
 from lockstep.graph import randomness
 from lockstep.plan.replay import End
+from lockstep.program import check
 from lockstep.program.gpu import pipeline, workspace
 from lockstep.program.gpu import program as programs
 
@@ -288,6 +289,26 @@ def test_varying_sizes_are_checked_and_replayed(device, calls):
         seen.append([function(xs[shape]) for shape in shapes])
     torch.testing.assert_close(*seen)
     assert lockstep.stats(function).compilations == 1 and len({p for p, replayed in calls if replayed}) == 2
+
+
+def test_a_new_kernel_for_a_later_shape_is_checked_too(device, calls, monkeypatch):
+    compared, expected = [], check.Expected
+    monkeypatch.setattr(check, "Expected", lambda *args: compared.append(len(args[1][0])) or expected(*args))
+    compiled = lockstep.compile(torch.sin, dynamic=True)
+    for length in (5, 5, 7, 32, 48):  # a length that 16 divides gets wider loads
+        compiled(torch.randn(length, device=device))
+    assert compared == [5, 32] and len({each for program, _ in calls for each in program.linked.sources.values()}) == 2
+
+
+def test_a_later_shape_that_cannot_be_built_runs_on_aten(fake_gpu, calls, monkeypatch):
+    compiled, x = lockstep.compile(torch.sin, dynamic=True), torch.randn(32)
+    for _ in range(2):
+        compiled(x[:5])
+    monkeypatch.delenv("LOCKSTEP_STRICT")
+    monkeypatch.setattr(fake_gpu, "load", lambda sources: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="runs some shapes on the aten backend.*ZeroDivisionError"):
+        assert all(torch.equal(compiled(x), x.sin()) for _ in range(2))
+    assert len(calls) == 1
 
 
 def test_an_optimizer_on_a_machine_with_a_gpu_is_no_break(monkeypatch):

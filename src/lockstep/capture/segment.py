@@ -142,7 +142,8 @@ def finish(rec: Recording, result: Any, start: Location | None) -> Segment:
     segment = Segment(rec.script, graph, start, cause)
     segment.interruptible = not (rec.effects or cause) and (graph is None or graph.size == 1)
     if rec.changed and not segment.interruptible:
-        rec.script.effects.insert(0, Step(f"turn and turn.claim({EACH})", tuple(rec.changed.values())))
+        changed = rec.bind(f"[{EACH}]", tuple(rec.changed.values()))
+        rec.script.effects.insert(0, Step("turn and turn.claim(*{0})", (changed,)))
         segment.takes_turns = True
     return segment
 
