@@ -68,9 +68,8 @@ def test_a_call_inside_the_callers_own_capture_runs_eagerly(runtime):
 
 @pytest.fixture
 def libcuda(runtime, monkeypatch):
-    library = mock.Mock(
-        **{f"cu{name}.return_value": 0 for name in "ModuleLoadData ModuleGetFunction FuncSetAttribute".split()}
-    )  # noqa: SIM905
+    names = ("cuModuleLoadData", "cuModuleGetFunction", "cuFuncSetAttribute")
+    library = mock.Mock(**{f"{name}.return_value": 0 for name in names})
     runtime.current_stream.return_value.cuda_stream = 0x7F00_0000_0010
     monkeypatch.setattr(driver, "_library", lambda: library)
     return library
