@@ -425,6 +425,10 @@ class Recording(Machine):
         """The functions on the stack that are not busy, outermost first, each with the lesson to run it natively."""
         return []
 
+    def claim(self) -> Step:
+        """The step that waits for other threads' replays to finish with the objects that this segment changes."""
+        return Step(f"turn and turn.claim({EACH})", tuple(self.changed.values()))
+
     def close(self) -> None:
         """Log the effects that are only known at the end."""
 

@@ -16,7 +16,7 @@ from lockstep.capture.output import raise_first
 from lockstep.capture.rebuild import Builder, Unbuildable
 from lockstep.capture.recording import Effect, Recording, dropped_generator
 from lockstep.capture.script import Script
-from lockstep.capture.steps import DISTINCT, EACH, Ref, Step
+from lockstep.capture.steps import DISTINCT, Ref, Step
 from lockstep.errors import Location
 
 
@@ -142,8 +142,7 @@ def finish(rec: Recording, result: Any, start: Location | None) -> Segment:
     segment = Segment(rec.script, graph, start, cause)
     segment.interruptible = not (rec.effects or cause) and (graph is None or graph.size == 1)
     if rec.changed and not segment.interruptible:
-        changed = rec.bind(f"[{EACH}]", tuple(rec.changed.values()))
-        rec.script.effects.insert(0, Step("turn and turn.claim(*{0})", (changed,)))
+        rec.script.effects.insert(0, rec.claim())
         segment.takes_turns = True
     return segment
 

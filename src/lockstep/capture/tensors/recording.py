@@ -253,7 +253,7 @@ class TensorRecording(NumberRecording):
 
     def graph(self) -> TraceGraph | None:
         refs = tuple(self.outside[id(tensor)] for tensor, _, _ in self.inputs)
-        tensors = self.bind(f"[{EACH}]", refs)
+        tensors = self._input_list = self.bind(f"[{EACH}]", refs)
         if refs:
             expected = [(var.type, leaf, self.varying_inputs.get(var, ())) for _, var, leaf in self.inputs]
             guard = InputGuard(refs, expected, [tensor.is_inference() for tensor, _, _ in self.inputs])
@@ -285,6 +285,13 @@ class TensorRecording(NumberRecording):
             listed = self.bind(f"[{EACH}]", refs)
             for find in finders:
                 self.expect("{0}({1})", (find, listed), False, explain=explain)
+
+    def claim(self) -> Step:
+        """Thousands of tensors may change, so they are picked from the inputs only if there are other threads."""
+        positions = {id(tensor): position for position, (tensor, _, _) in enumerate(self.inputs)}
+        changed = tuple(positions[key] for key in self.changed if key in positions)
+        others = self.bind(f"[{EACH}]", tuple(ref for key, ref in self.changed.items() if key not in positions))
+        return Step("turn and turn.claim(*{0}, *map({1}.__getitem__, {2}))", (others, self._input_list, changed))
 
     def _guard_grad_dtypes(self) -> dict[TensorVar, torch.dtype | None]:
         """Returns those that are not the tensor's own dtype. They matter only where the trace has gradients."""
