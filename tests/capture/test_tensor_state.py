@@ -133,6 +133,16 @@ def test_accumulators_that_an_old_loss_keeps_alive_are_checked_natively(monkeypa
     assert lockstep.stats(f).compiled and loss.grad_fn is not None
 
 
+@pytest.mark.parametrize("known_layout", [True, False])
+def test_only_leaves_whose_grad_dtype_was_set_are_asked_for_it(known_layout, monkeypatch):
+    if not known_layout:
+        monkeypatch.setattr(leaves, "_RECORD_BYTES", 8)
+    tensors = [torch.ones(1), *(torch.ones(1, requires_grad=True) for _ in range(3))]
+    tensors[1].grad_dtype, tensors[3].grad_dtype = torch.float64, None
+    suspects = leaves._suspects(leaves._grad_dtype_finder.__wrapped__(), tensors)
+    assert list(map(id, suspects)) == list(map(id, tensors[1::2] if known_layout else tensors))
+
+
 @pytest.mark.parametrize("grad_dtype", [torch.float32, None])
 @pytest.mark.parametrize("whole", [True, False])
 def test_grad_dtype_is_followed_and_guarded(grad_dtype, whole, backend):

@@ -1,7 +1,7 @@
-"""Finds hooks on the gradient accumulators of leaf tensors, quickly enough for a guard on every parameter.
+"""Finds hooks on leaves' gradient accumulators, and unusual `grad_dtype`s, quickly enough to guard every parameter.
 
-A tensor holds its accumulator weakly, and Python can only ask for one by creating it. So native code follows the
-pointers, whose places are found by watching a tensor made for that.
+A tensor holds its accumulator weakly, and Python can only ask for one by creating it. So native code reads autograd's
+record of each tensor, whose fields are found by watching a tensor made for that. Python then looks at the few suspects.
 """
 
 from __future__ import annotations
@@ -17,17 +17,28 @@ from lockstep import torch_private
 from lockstep.errors import Unsupported
 
 _WORD = 8
-_RECORD_WORDS, _NODE_WORDS = 12, 44  # fewer than the objects have, and enough to reach the fields
+# Fewer than the objects have, and enough to reach the fields.
+_RECORD_WORDS, _NODE_WORDS, _RECORD_BYTES = 12, 44, 168
+
+Finder = Callable[[list[torch.Tensor], int], int]
+"""Gives the index of the first suspect from `start` on, or -1."""
 
 
 def any_accumulator_has_hooks(leaves: list[torch.Tensor]) -> bool:
-    find = _finder()
-    start = 0
+    suspects = _suspects(_finder(), leaves)
+    return any(leaf.requires_grad and _has_python_hooks(_accumulator(leaf)) for leaf in suspects)
+
+
+def any_has_another_grad_dtype(leaves: list[torch.Tensor]) -> bool:
+    return any(leaf.grad_dtype is not leaf.dtype for leaf in _suspects(_grad_dtype_finder(), leaves))
+
+
+def _suspects(find: Finder, leaves: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    found, start = [], 0
     while (start := find(leaves, start)) >= 0:
-        if leaves[start].requires_grad and _has_python_hooks(_accumulator(leaves[start])):
-            return True
+        found.append(leaves[start])
         start += 1
-    return False
+    return found
 
 
 def _accumulator(leaf: torch.Tensor) -> Any:
@@ -79,30 +90,70 @@ def _layout(record_offset: int) -> tuple[list[int], list[int]]:
     return pointer, lists
 
 
-@cache
-def _finder() -> Callable[[list[torch.Tensor], int], int]:
-    """Gives the first index from `start` on whose tensor has a live accumulator that has ever had a hook, or -1."""
-    from lockstep.native import fields
-    from lockstep.native.ir import I8, I32, I64, PTR, Module
-    from lockstep.native.jit import Library
+def _grad_dtype_flags(record_offset: int) -> list[int]:
+    """The bytes of autograd's record that say that `grad_dtype` has been set to a dtype, and that it is None."""
+    flags = []
+    for dtype in (torch.float64, None):
+        with torch.inference_mode(False):
+            leaf = torch.empty(1, dtype=torch.float32, device="cpu", requires_grad=True)
+        (record,) = _words(torch_private.implementation_address(leaf) + record_offset, 1)
+        before = ctypes.string_at(record, _RECORD_BYTES)
+        leaf.grad_dtype = dtype
+        pairs = zip(before, ctypes.string_at(record, _RECORD_BYTES), strict=True)
+        raised = [place for place, pair in enumerate(pairs) if pair == (0, 1)]
+        if len(raised) != 1:
+            raise Unsupported("")
+        flags += raised
+    return flags
 
-    try:
-        handle, record_offset = fields.handle(), fields.autograd()
-        pointer, lists = _layout(record_offset)
-    except Unsupported:  # in a layout that is not known, every tensor has to be asked
-        return lambda leaves, start: start if start < len(leaves) else -1
-    module = Module()
-    f = module.function("find", I64, PTR, I64)
-    leaves, start = f.parameters
-    with f.loop(start, f.call("PyList_Size", I64, leaves)) as index:
-        place = f.call("PyList_GetItem", PTR, leaves, index).at(I8, handle).load(PTR).at(I8, record_offset)
-        with f.when(place.load(I64).test("ne", 0)), f.when(place.load(PTR).load(I64, pointer[0]).test("ne", 0)):
-            node, counts = (place.load(PTR).load(PTR, word) for word in (pointer[0], pointer[-1]))
+
+@cache
+def _finder() -> Finder:
+    """Its suspects have a live accumulator that has ever had a hook."""
+    from lockstep.native.ir import I8, I32, I64, PTR
+
+    def write(record: Any, record_offset: int, suspect: Callable[[], None]) -> None:
+        f, (pointer, lists) = record.function, _layout(record_offset)
+        with f.when(record.load(I64, pointer[0]).test("ne", 0)):
+            node, counts = (record.load(PTR, word) for word in (pointer[0], pointer[-1]))
             with (
                 f.when(counts.at(I8, _WORD).load(I32).test("ne", 0)),
                 f.when((node.load(I64, lists[0]) | node.load(I64, lists[1])).test("ne", 0)),
             ):
-                f.leave(index)
+                suspect()
+
+    return _native_finder(write)
+
+
+@cache
+def _grad_dtype_finder() -> Finder:
+    from lockstep.native.ir import I8
+
+    def write(record: Any, record_offset: int, suspect: Callable[[], None]) -> None:
+        first, second = (record.load(I8, place) for place in _grad_dtype_flags(record_offset))
+        with record.function.when((first | second).test("ne", 0)):
+            suspect()
+
+    return _native_finder(write)
+
+
+def _native_finder(write: Callable[[Any, int, Callable[[], None]], None]) -> Finder:
+    """`write` writes the test on one record."""
+    from lockstep.native import fields
+    from lockstep.native.ir import I8, I64, PTR, Module
+    from lockstep.native.jit import Library
+
+    module = Module()
+    f = module.function("find", I64, PTR, I64)
+    leaves, start = f.parameters
+    try:
+        with f.loop(start, f.call("PyList_Size", I64, leaves)) as index:
+            tensor = f.call("PyList_GetItem", PTR, leaves, index).at(I8, fields.handle()).load(PTR)
+            place = tensor.at(I8, fields.autograd())
+            with f.when(place.load(I64).test("ne", 0)):
+                write(place.load(PTR), fields.autograd(), lambda: f.leave(index))
+    except Unsupported:  # in a layout that is not known, every tensor has to be asked
+        return lambda leaves, start: start if start < len(leaves) else -1
     f.leave(-1)
     library = Library(module)
     find: Any = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)(library.address("find"))

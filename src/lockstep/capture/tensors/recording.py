@@ -19,7 +19,7 @@ from lockstep.capture.registry import Break, name_of
 from lockstep.capture.steps import EACH, Ref, Step, call_template
 from lockstep.capture.tensors.graph import SIZES_VARY, InputGuard, TraceGraph, any_has, varying_dim
 from lockstep.capture.tensors.job import guarded_job
-from lockstep.capture.tensors.leaves import any_accumulator_has_hooks
+from lockstep.capture.tensors.leaves import any_accumulator_has_hooks, any_has_another_grad_dtype
 from lockstep.capture.tensors.numbers import NumberRecording
 from lockstep.capture.values import Symbol
 from lockstep.torch_private import is_ordinary
@@ -295,13 +295,16 @@ class TensorRecording(NumberRecording):
 
     def _guard_grad_dtypes(self) -> dict[TensorVar, torch.dtype | None]:
         """Returns those that are not the tensor's own dtype. They matter only where the trace has gradients."""
-        unusual = {}
+        usual, unusual = {}, {}
         differentiates = self.grads or any(isinstance(node, Call) and node.mode.grad for node in self.nodes)
         for tensor, var, leaf in self.inputs if differentiates else ():
             if leaf and tensor.is_leaf and (var.type.requires_grad or var in self.grads):
-                self.expect("{0}.grad_dtype", (self.outside[id(tensor)],), tensor.grad_dtype)
-                if tensor.grad_dtype is not var.type.dtype:
+                if tensor.grad_dtype is var.type.dtype:
+                    usual[id(tensor)] = self.outside[id(tensor)]
+                else:
+                    self.expect("{0}.grad_dtype", (self.outside[id(tensor)],), tensor.grad_dtype)
                     unusual[var] = tensor.grad_dtype
+        self._expect_none(usual, [any_has_another_grad_dtype], "has another grad_dtype now")
         return unusual
 
 

@@ -125,15 +125,15 @@ class _Writer:
             self._enter_rows(f"{block} * {self.tile.rows}", rows)
             self._passes()
 
+    def _lanes(self, start: str, count: int, placed: str) -> str:
+        return self.code.let(f"{start} + tl.arange(0, {count}).to({self.index_type})[{placed}]")
+
     def _enter_rows(self, start: str, end: str) -> None:
-        index = self.code.let(f"{start} + tl.arange(0, {self.tile.rows}).to({self.index_type})[:, None]")
+        index = self._lanes(start, self.tile.rows, ":, None")
         self.row = _Axis(index, self.code.let(f"{index} < {end}") if self.tile.rows > 1 else None)
 
     def _enter_columns(self, start: str, whole: bool = False) -> None:
-        lanes = f"{start} + tl.arange(0, {self.tile.columns}).to({self.index_type})"
-        if self.tile.vector:
-            lanes = f"tl.max_contiguous({lanes}, {self.tile.vector})"
-        index = self.code.let(f"({lanes})[None, :]")
+        index = self._lanes(start, self.tile.columns, "None, :")
         whole |= self.tile.columns == 1 or (self.width.isdigit() and int(self.width) % self.tile.columns == 0)
         self.column = _Axis(index, None if whole else self.code.let(f"{index} < {self.width}"))
 

@@ -21,7 +21,6 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int = 4
-    vector: int = 0  # if set, the most adjacent elements that one thread takes
 
 
 def extents(launch: Launch) -> tuple[int, int]:
