@@ -383,7 +383,7 @@ def test_a_long_training_loop_is_not_unrolled():
     assert compare(scenario, graphs=40, breaks=41).last.compilations == 1
 
 
-def test_freezing_and_thawing_inputs_inside_the_step(backend):
+def test_freezing_and_unfreezing_inputs_inside_the_step(backend):
     def scenario(jit):
         first, second = nn.Linear(2, 2), nn.Linear(2, 1)
 
@@ -402,7 +402,7 @@ def test_freezing_and_thawing_inputs_inside_the_step(backend):
     compare(scenario, backend=backend)
 
 
-def test_an_input_thawed_for_a_backward_outside(backend):
+def test_an_input_unfrozen_for_a_backward_outside(backend):
     def scenario(jit):
         g, xs = jit(lambda x: x.requires_grad_().sin().sum()), [torch.randn(2) for _ in range(4)]
         return [torch.autograd.grad(g(x), x) for x in xs]

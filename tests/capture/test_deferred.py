@@ -141,13 +141,13 @@ def test_an_earlier_print_fails_after_a_whole_step_once_and_then_in_its_place():
     assert torch.is_grad_enabled() and any("before it could raise" in str(each.message) for each in caught)
 
 
-@pytest.mark.parametrize("spoil", ["closed", "read-only"])
-def test_an_unusable_file_is_found_before_the_program(spoil, tmp_path):
+@pytest.mark.parametrize("state", ["closed", "read-only"])
+def test_an_unusable_file_is_found_before_the_program(state, tmp_path):
     def scenario(jit):
         w = torch.zeros(1)
         f = jit(lambda file: (print("step", file=file), w.add_(1))[0])
-        with open(tmp_path / "log", "w") as good, open(tmp_path / "log", "w" if spoil == "closed" else "r") as bad:
-            if spoil == "closed":
+        with open(tmp_path / "log", "w") as good, open(tmp_path / "log", "w" if state == "closed" else "r") as bad:
+            if state == "closed":
                 bad.close()
             return [(attempt(f, file), w.item()) for file in (good, good, good, bad, good)]
 

@@ -14,10 +14,11 @@ from lockstep.capture.interpreter.frames import Frame, user_location
 from lockstep.capture.interpreter.machine import Machine, Raised
 from lockstep.capture.interpreter.opcodes import NEWEST_VERSION, VERSION
 from lockstep.capture.journal import Journal, graph_log
-from lockstep.capture.output import FAILED, OutputFailed
+from lockstep.capture.output import OutputFailed
+from lockstep.capture.policy import Hint, Kind, Policy
 from lockstep.capture.positions import Position
 from lockstep.capture.rebuild import Unbuildable
-from lockstep.capture.recording import REFUSED, Lesson, Recording
+from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break
 from lockstep.capture.segment import BreakInfo, Segment, Suspended, describe_fault, finish, is_strict, suspend
 from lockstep.capture.steps import MISS
@@ -27,9 +28,6 @@ __all__ = ["CallReport", "Dispatcher", "rules"]
 
 MOST_POSITIONS = 1024
 MOST_BREAKS_LISTED = 10_000
-CHANGES_BEFORE_BREAK = 5
-CHANGES_IN_ONE_CALL = 5  # count as one
-BREAKS_BEFORE_NATIVE = 3  # in a function that does nothing with tensors
 
 _LEAVES = "leaves compiled code here"
 
@@ -37,7 +35,7 @@ _LEAVES = "leaves compiled code here"
 class CallReport:
     """What one call did, and where it has got to."""
 
-    __slots__ = ("breaks", "compiled", "frames", "graphs", "idle", "kernels", "library_calls", "number")
+    __slots__ = ("breaks", "compiled", "frames", "graphs", "kernels", "library_calls", "number", "tensor_free_breaks")
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -45,7 +43,7 @@ class CallReport:
         self.compiled = True
         self.frames: list[Frame] | None = None
         self.breaks: Sequence[BreakInfo] = ()
-        self.idle: Sequence[tuple[Position, Segment, list[tuple[Code, Lesson]]]] = ()  # see `Dispatcher._quieten`
+        self.tensor_free_breaks: Sequence[tuple[Position, Segment, list[tuple[Code, Hint]]]] = ()
 
 
 class _Abort(BaseException):
@@ -64,9 +62,7 @@ class Dispatcher:
     def reset(self) -> None:
         self.entry = Position()
         self.positions: dict[tuple[Any, ...], Position] = {}
-        self.lessons: dict[Lesson, str] = {}
-        self.changes: defaultdict[Lesson, float] = defaultdict(float)
-        self.busy: set[Code] = set()
+        self.policy = Policy(self.fullgraph)
         self.journal = Journal()
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -85,8 +81,8 @@ class Dispatcher:
             machine.throw(error)
         finally:
             call.frames, self.latest = None, call
-            if call.idle:
-                self._quieten(call)
+            if call.tensor_free_breaks:
+                self._merge_tensor_free_breaks(call)
         machine.run()
         return machine.outcome()
 
@@ -109,7 +105,7 @@ class Dispatcher:
             if len(self.positions) < MOST_POSITIONS:
                 self.positions[key] = position
             else:
-                position.credit, position.latest_reason = 0, f"it breaks in over {MOST_POSITIONS} places"
+                position.budget.credit, position.latest_reason = 0, f"it breaks in over {MOST_POSITIONS} places"
         return self._advance(position, call, frames, None, None)
 
     def _advance(self, position: Position, call: CallReport, first: Any, args: Any, kwargs: Any) -> Any:
@@ -148,7 +144,10 @@ class Dispatcher:
             finally:
                 if held is not None:
                     held.release()
-            position.hit(segment)
+            segment.hits += 1
+            position.budget.count_hit()
+            if not (variants := position.variants) or variants[0] is not segment:
+                position.add(segment)
             if graph and graph.fallback:
                 call.compiled = False
             elif graph:
@@ -172,7 +171,7 @@ class Dispatcher:
         if failure.late:
             cause = BreakInfo(failure.late.where, f"the output of this line raised {type(failure.error).__name__}")
             if not self.fullgraph:
-                self.lessons[cause.where, FAILED] = cause.reason
+                self.policy.hints[Hint(Kind.FAILED_OUTPUT, cause.where)] = cause.reason
                 position.drop(segment)
             self.journal.warn(cause, "ran the code after this line before it could raise the error")
 
@@ -190,8 +189,8 @@ class Dispatcher:
                 graph.compile(segment.script)
                 if graph.fallback and self.fullgraph:
                     raise GraphBreak(str(graph.fallback))
-                if graph.fallback and graph.avoidable and (graph.avoidable, REFUSED) not in self.lessons:
-                    self.lessons[graph.avoidable, REFUSED] = graph.fallback.reason
+                refused = Hint(Kind.REFUSED_CALL, graph.avoidable)
+                if graph.fallback and graph.avoidable and self.policy.learn([refused], graph.fallback.reason):
                     position.drop(segment)
                     return False
             compiled = time.perf_counter()
@@ -213,32 +212,28 @@ class Dispatcher:
             newest = ".".join(map(str, NEWEST_VERSION))
             return self._give_up(call, BreakInfo(None, f"Python is newer than {newest}"), first, args, kwargs)
         start = _start_of(first, args)
-        if obstacle := self.new_recording([], {}).obstacle():
+        if obstacle := self.new_recording([], self.policy).obstacle():
             return self._give_up(call, BreakInfo(start, obstacle), first, args, kwargs)
-        if not position.may_record(call.number) and not self._cure(position):
+        if not position.budget.may_record(call.number) and not self._break_at_unstable_lines(position):
             if not self.journal.has_said(position.latest_reason):
                 cause = BreakInfo(start, position.latest_reason)
                 self.journal.warn(cause, "keeps having to record this code again, and runs it eagerly")
             return self._run_eagerly(call, first, args, kwargs)
         with interrupts.holding():
-            reason, lesson = position.diagnose(failed, (first, args, kwargs), self.lessons)
-        if position.latest_call:
+            reason, hint = position.diagnose(failed, (first, args, kwargs), self.policy)
+        if position.budget.latest_call:
             position.latest_reason = reason
             self.journal.note(f"call {call.number}: recording {start} again: {reason}")
-        if lesson and lesson not in self.lessons and not self.fullgraph:
-            position.suspects.append((lesson, reason))
-            self.changes[lesson] += 1 / CHANGES_IN_ONE_CALL if position.latest_call == call.number else 1
-            if self.changes[lesson] >= CHANGES_BEFORE_BREAK:
-                self.lessons[lesson] = reason
-                position.start_again()
+        if hint and self.policy.count_miss(position.budget, call.number, hint, reason):
+            position.start_again()
         with interrupts.holding() as held, threads.turn_to_record(), threads.rare_collection():
             state = self._record(position, call, start, reason, held, first, args, kwargs)
-        position.recorded(call.number)
+        position.budget.count_recording(call.number)
         return state
 
-    def _cure(self, position: Position) -> bool:
-        """Segments elsewhere may end in the middle of a line that is now to run natively, so all start again."""
-        if self.fullgraph or not position.cure(self.lessons):
+    def _break_at_unstable_lines(self, position: Position) -> bool:
+        """If the policy adds breaks, discard every segment: any may end inside a line that is now to run natively."""
+        if not self.policy.count_eager_call(position.budget):
             return False
         for each in (self.entry, *list(self.positions.values())):
             each.start_again()
@@ -250,9 +245,8 @@ class Dispatcher:
         first, args, kwargs = roots
         call.compiled = False
         started = time.perf_counter()
-        rec = self.new_recording(first if args is None else [], self.lessons)
-        rec.busy, rec.may_resume, call.frames = self.busy, not self.fullgraph, rec.frames
-        rec.held, cause = held, None
+        rec = self.new_recording(first if args is None else [], self.policy)
+        rec.held, call.frames, cause = held, rec.frames, None
         try:
             try:
                 rec.begin_frames() if args is None else rec.begin_call(first, args, kwargs)
@@ -260,7 +254,7 @@ class Dispatcher:
                 rec.throw(raised.error)
             rec.run()
         except Break as stop:
-            if rec.spoiled:  # and has reached a place to start again
+            if rec.abandoned:  # it has run natively up to a loop's next iteration, where a new segment can start
                 self._finish(position, rec, None, start)
                 return suspend(rec, None)
             cause = BreakInfo(rec.where() or start, stop.reason)
@@ -277,47 +271,45 @@ class Dispatcher:
         if segment is not None:
             segment.recording_seconds, segment.reason = time.perf_counter() - started, reason
             position.add(segment)
-        if cause and segment and (callers := rec.idle_callers()) and len(call.idle) < MOST_POSITIONS:
-            call.idle = _extended(call.idle, (position, segment, callers))
+        if cause and segment and len(call.tensor_free_breaks) < MOST_POSITIONS and (free := rec.tensor_free_callers()):
+            call.tensor_free_breaks = _extended(call.tensor_free_breaks, (position, segment, free))
         elif cause:
             self.journal.warn(cause, _LEAVES)
         return state
 
-    def _quieten(self, call: CallReport) -> None:
+    def _merge_tensor_free_breaks(self, call: CallReport) -> None:
         """Report the breaks in functions that had done nothing with tensors when they broke.
 
         Where that stayed so and there were several, as in a progress bar, one break for the whole function is better.
         """
         groups = defaultdict(list)
-        for position, segment, callers in call.idle:
-            groups[next((lesson for code, lesson in callers if code not in self.busy), None)].append(
-                (position, segment)
-            )
-        call.idle = ()
-        for lesson, members in groups.items():
+        for position, segment, callers in call.tensor_free_breaks:
+            outermost = next((hint for code, hint in callers if code not in self.policy.uses_tensors), None)
+            groups[outermost].append((position, segment))
+        call.tensor_free_breaks = ()
+        for function, members in groups.items():
             causes = list(dict.fromkeys(segment.cause for _, segment in members if segment.cause))
-            if lesson and len(causes) >= BREAKS_BEFORE_NATIVE:
-                self.lessons[lesson] = f"{lesson[1]} does nothing with tensors, and breaks often ({causes[0].reason})"
-                causes = [BreakInfo(lesson[0], self.lessons[lesson])]
+            if function and (reason := self.policy.merge_breaks(function, [cause.reason for cause in causes])):
+                causes = [BreakInfo(function.where, reason)]
                 for position, segment in members:
                     position.drop(segment)
             for cause in causes:
                 self.journal.warn(cause, _LEAVES)
 
     def _finish(self, position: Position, rec: Recording, state: Any, start: Location | None) -> Segment | None:
-        self.lessons.update(rec.learned)
+        self.policy.learn(rec.new_hints)
         try:
             rec.close()
-            if rec.spoiled is None:
+            if rec.abandoned is None:
                 return finish(rec, state, start)
         except Unbuildable as error:
-            rec.spoil(error.reason)
+            rec.abandon(error.reason)
         except Exception as fault:
-            rec.spoil(describe_fault(fault))
-        assert rec.spoiled is not None
-        where, position.latest_reason, lesson = rec.spoiled
-        if lesson:
-            self.lessons[lesson] = position.latest_reason
+            rec.abandon(describe_fault(fault))
+        assert rec.abandoned is not None
+        where, position.latest_reason, hint = rec.abandoned
+        if hint:
+            self.policy.hints[hint] = position.latest_reason
         elif position.latest_reason:
             cause = BreakInfo(where or start, position.latest_reason)
             if self.fullgraph:
@@ -331,7 +323,7 @@ class Dispatcher:
         if is_strict() or (rec.pending is None and rec.started):
             _unwind(rec.frames)
             raise fault
-        position.credit, position.latest_reason = 0, describe_fault(fault)
+        position.budget.credit, position.latest_reason = 0, describe_fault(fault)
         self.journal.warn(BreakInfo(rec.where(), position.latest_reason), "runs the rest of this call eagerly")
         if rec.held:
             rec.held.release()

@@ -14,8 +14,6 @@ from lockstep.capture.interpreter.callers import Caller, call_from
 from lockstep.capture.interpreter.frames import without_own_frames
 from lockstep.errors import Location
 
-FAILED = "output that has failed"
-
 
 @dataclass(slots=True)
 class Output:

@@ -1,19 +1,12 @@
-"""The cache of segments at one place in the code, and the policy for recording another there."""
+"""The cache of segments that start at one place in the code, and the diagnosis of a call that matches none."""
 
 from __future__ import annotations
 
-from collections import Counter, deque
 from typing import Any
 
-from lockstep.capture.recording import BRANCH, PINNED, RESTLESS, Lesson
+from lockstep.capture.policy import MOST_VARIANTS, Budget, Hint, Kind, Policy
 from lockstep.capture.segment import Segment
-
-MOST_VARIANTS = 64
-RECORDINGS = 8  # in different calls, before a position backs off
-HITS_PER_RECORDING = 16  # earn one more
-EAGER_CALLS_PER_RECORDING = 500  # and so do these, in case things have settled
-EAGER_CALLS_BEFORE_CURE = 32  # more than hits
-MOST_CURES = 4
+from lockstep.capture.steps import PINNED
 
 
 class Position:
@@ -21,68 +14,27 @@ class Position:
 
     def __init__(self) -> None:
         self.variants: list[Segment] = []
-        self.credit: float = RECORDINGS
-        self.latest_call = 0  # to record here
-        self.recorded_in_call = 0
+        self.budget = Budget()
         self.latest_reason = ""
         self.misfit = ""  # why a program last turned down sizes that its guards let through
-        self.suspects: deque[tuple[Lesson, str]] = deque(maxlen=RECORDINGS)  # why it last had to record
-        self.eager_surplus = self.cures = 0
-
-    def hit(self, segment: Segment) -> None:
-        segment.hits += 1
-        self.credit += 1 / HITS_PER_RECORDING
-        if self.eager_surplus:
-            self.eager_surplus -= 1
-        variants = self.variants
-        if not variants or variants[0] is not segment:
-            self.add(segment)
 
     def add(self, segment: Segment) -> None:
         self.variants = [segment, *(each for each in self.variants if each is not segment)][:MOST_VARIANTS]
 
     def drop(self, segment: Segment) -> None:
-        """Forget a variant that a lesson has made obsolete, at no cost to the position."""
+        """Forget a variant that a new hint has made obsolete, and refund its recording."""
         self.variants = [each for each in self.variants if each is not segment]
-        self.credit += 1
+        self.budget.credit += 1
 
     def start_again(self) -> None:
-        self.credit, self.variants, self.recorded_in_call = RECORDINGS, [], 0
+        self.variants = []
+        self.budget.refill()
 
-    def may_record(self, call: int) -> bool:
-        """A loop passes one position many times in a call, with a variant for each layer at worst."""
-        self.credit = min(self.credit, RECORDINGS)
-        if call == self.latest_call:
-            return self.recorded_in_call < MOST_VARIANTS
-        if self.credit < 1:
-            self.credit += 1 / EAGER_CALLS_PER_RECORDING
-            return False
-        return True
-
-    def recorded(self, call: int) -> None:
-        if call != self.latest_call:
-            self.credit, self.latest_call, self.recorded_in_call = self.credit - 1, call, 0
-        self.recorded_in_call += 1
-
-    def cure(self, lessons: dict[Lesson, str]) -> bool:
-        """Count a call that must run eagerly. If most do, break at what keeps changing, so that the rest compiles."""
-        self.eager_surplus += 1
-        if self.eager_surplus < EAGER_CALLS_BEFORE_CURE or self.cures == MOST_CURES:
-            return False
-        seen = Counter(lesson for lesson, _ in self.suspects)
-        found = {
-            each: why for each, why in self.suspects if each not in lessons and (each[1] != RESTLESS or seen[each] > 1)
-        }
-        if found:
-            lessons.update(found)
-            self.eager_surplus, self.cures = 0, self.cures + 1
-        return bool(found)
-
-    def diagnose(self, failed_checks: Any, roots: tuple[Any, ...], lessons: dict[Lesson, str]) -> tuple[str, Any]:
-        """Why no variant fits, and the lesson to learn if that keeps happening. Varying sizes are learned at once."""
+    def diagnose(self, failed_checks: Any, roots: tuple[Any, ...], policy: Policy) -> tuple[str, Hint | None]:
+        """Why no variant fits, and the hint to adopt if that keeps happening. A changed size is dynamic at once."""
         if failed_checks:
             where = failed_checks[-1][0]
-            return f"{BRANCH} at {where} went another way", (where, BRANCH)
+            return f"a branch on a tensor's value at {where} went another way", Hint(Kind.TENSOR_BRANCH, where)
         scripts = [segment.script for segment in self.variants[:4]]
         failures = [script.first_failure(*roots) for script in scripts]
         if None in failures or not failures:
@@ -91,12 +43,12 @@ class Position:
         step = nearest.step
         # A size is often pinned as a number before its tensor is checked.
         resized = script.first_failure(*roots, ignoring=PINNED) if step.label == PINNED else nearest
-        if resized and not lessons.keys() >= set(resized.lessons):
-            lessons.update(dict.fromkeys(resized.lessons, ""))
+        if resized and policy.learn(resized.hints):
             self.variants = [each for each in self.variants if each.run is not None]
         reason = nearest.text + (f" (read at {step.where})" if step.where else "")
         if step.label == PINNED:
-            return reason, (step.where, step.describe())
-        if step.where and not step.explain:  # a guard that words its own failure covers many lines
-            self.suspects.append(((step.where, RESTLESS), f"what this line reads keeps changing: {nearest.text}"))
-        return reason, script.risk
+            return reason, Hint(Kind.PINNED_VALUE, step.where, step.operands[0].describe())
+        if step.where and not step.explain:  # a guard with a message of its own covers many lines
+            unstable = Hint(Kind.UNSTABLE_VALUE, step.where)
+            self.budget.suspects.append((unstable, f"what this line reads keeps changing: {nearest.text}"))
+        return reason, script.fallback_hint

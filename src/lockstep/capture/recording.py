@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType
@@ -17,22 +17,13 @@ from lockstep.capture.interpreter.machine import Generator, Machine, Raised
 from lockstep.capture.interpreter.primitives import NULL
 from lockstep.capture.interrupts import Hold
 from lockstep.capture.output import Output, OutputFailed
+from lockstep.capture.policy import Hint, Kind, Policy
 from lockstep.capture.registry import RULES, TYPE_RULES, Break, name_of
 from lockstep.capture.script import Script
-from lockstep.capture.steps import EACH, Ref, Step, underlying
+from lockstep.capture.steps import EACH, PINNED, Ref, Step, underlying
 from lockstep.capture.values import BY_VALUE, SCALARS, TRUSTED, TUPLE_LIKE, Symbol, is_constant, is_unique
 from lockstep.errors import Location
 
-Lesson = tuple[Location | None, str]
-"""A line or None, and something that went wrong there which later recordings should allow for."""
-Lessons = Mapping[Lesson, str]
-"""With the reason to give for any break that a lesson causes."""
-
-BRANCH = "a branch on a tensor's value"
-LONG_LOOP = "each round of this loop is a training step, and is compiled on its own"
-REFUSED = "the backend refused a call"
-RESTLESS = "what a line reads keeps changing"
-PINNED = "the value of {0}"
 MOST_CALLS = 20_000_000
 
 _COMMUTING = (list.append, list.extend, deque.append, deque.extend, ContextVar.set, ContextVar.reset)
@@ -56,10 +47,10 @@ class Fresh(Exception):
 class Recording(Machine):
     """Knows nothing of tensors: a subclass fills in the methods at the end."""
 
-    def __init__(self, frames: list[Frame], lessons: Lessons) -> None:
+    def __init__(self, frames: list[Frame], policy: Policy) -> None:
         super().__init__(frames)
-        self.lessons = lessons
-        self.learned: dict[Lesson, str] = {}  # lessons for later recordings only
+        self.policy = policy
+        self.new_hints: list[Hint] = []  # these take effect when this recording has ended
         self.script = Script()
         self.outside: dict[int, Any] = {}  # the operand that stands for each outside object
         self.symbols: dict[int, Symbol] = {}
@@ -78,15 +69,13 @@ class Recording(Machine):
         self.generators: list[Frame] = []
         self.adopted: list[Frame] = []
         self.pending: tuple[Any, Sequence[Any], dict[str, Any] | None] | None = None
-        self.spoiled: tuple[Location | None, str, Lesson | None] | None = None
+        self.abandoned: tuple[Location | None, str, Hint | None] | None = None  # where, why, and how to avoid it
         self.started = False
-        self.may_resume = True
-        self.busy: set[Code] = set()  # the functions that have been seen to work with tensors
         self._outer_loops: list[Any] = []  # their iterators
         self._tuples: dict[int, tuple[Any, ...]] = {}
         self._calls_left = MOST_CALLS
         self._collected = Generator.collected
-        self._restless = {where: reason for (where, what), reason in list(lessons.items()) if what == RESTLESS}
+        self._unstable_lines = policy.lines(Kind.UNSTABLE_VALUE)
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
         handler = RULES.get(id(function)) or TYPE_RULES.get(type(function)) or TYPE_RULES[object]
@@ -100,26 +89,29 @@ class Recording(Machine):
     def apply(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> None:
         self._calls_left -= 1
         if not self._calls_left:
-            self.spoil("it runs too much Python to record as straight-line code")
+            self.abandon("it runs too much Python to record as straight-line code")
         if self.held:
             self.poll()
         if self._collected != Generator.collected:
             self._notice_dropped_generators()
         try:
-            if self.spoiled and function is next and any(args[0] is each for each in self._outer_loops):
-                if self.spoiled[2] == (None, LONG_LOOP):
-                    self.spoiled = *self.spoiled[:2], (self.where(), LONG_LOOP)
+            if self.abandoned and function is next and any(args[0] is each for each in self._outer_loops):
+                if self.abandoned[2] == Hint(Kind.TRAINING_LOOP):  # the loop's line was not known until now
+                    self.abandoned = *self.abandoned[:2], self.hint(Kind.TRAINING_LOOP)
                 raise Break("")
-            if self._restless and not self.spoiled and function is not operator.is_:  # which hides copied numbers
-                self._leave_restless_line()
-            result = self.call_natively(function, args, kwargs) if self.spoiled else self.call(function, args, kwargs)
+            # A native `is` would tell a number from the recording's copy of it, so `is` never breaks.
+            if self._unstable_lines and self.frames and not self.abandoned and function is not operator.is_:
+                frame = self.frames[-1]
+                if frame.code.is_user and (reason := self._unstable_lines.get(frame.location)):
+                    raise Break(reason)
+            result = self.call_natively(function, args, kwargs) if self.abandoned else self.call(function, args, kwargs)
         except Raised:
             raise
         except Exception as error:
-            if type(error) is not Break or self.spoiled or not (lesson := self._copy_under_way()):
+            if type(error) is not Break or self.abandoned or not (hint := self._copy_under_way()):
                 self.pending = function, args, kwargs
                 raise
-            self.spoil(error.reason, lesson)
+            self.abandon(error.reason, hint)
         else:
             return self.deliver(result)
         self.deliver(self.call_natively(function, args, kwargs))
@@ -128,13 +120,13 @@ class Recording(Machine):
         """Run the signal handlers that are waiting. An exception from one is the program's, and can't be replayed."""
         held = self.held
         try:
-            if held and self.spoiled:  # native code may block, or set handlers of its own
+            if held and self.abandoned:  # native code may block, or set handlers of its own
                 self.held = None
                 held.release()
             elif held:
                 held.deliver()
         except BaseException as error:
-            self.spoil("")
+            self.abandon("")
             raise Raised(without_own_frames(error)) from None
 
     def _notice_dropped_generators(self) -> None:
@@ -142,19 +134,22 @@ class Recording(Machine):
         self._collected = Generator.collected
         for frame in self.generators:
             if frame.state == COLLECTED:
-                self.spoil(dropped_generator(frame))
+                self.abandon(dropped_generator(frame))
 
-    def _copy_under_way(self) -> Lesson | None:
-        """A deep copy keeps a table of `id`s, which no guard could match after a break. So all of it must be one."""
-        for depth, frame in enumerate(self.frames if self.may_resume else ()):
+    def _copy_under_way(self) -> Hint | None:
+        """The hint to run an enclosing `deepcopy` natively. No guard could match its table of `id`s after a break."""
+        for depth, frame in enumerate(self.frames if self.policy.may_break else ()):
             if frame.code.code is copy.deepcopy.__code__:
-                lesson = user_location(self.frames[:depth]), frame.code.title
-                return None if lesson in self.lessons else lesson
+                hint = Hint(Kind.NATIVE_FUNCTION, user_location(self.frames[:depth]), frame.code.title)
+                return None if hint in self.policy.hints else hint
         return None
 
-    def _leave_restless_line(self) -> None:
-        frame = self.frames[-1] if self.frames else None
-        if frame and frame.code.is_user and (reason := self._restless.get(frame.location)):
+    def hint(self, kind: Kind, subject: str | None = None) -> Hint:
+        return Hint(kind, self.where(), subject)
+
+    def break_if_hinted(self, kind: Kind, subject: str | None = None) -> None:
+        """Break if an earlier recording or replay found that this operation on the current line must run natively."""
+        if self.policy.hints and (reason := self.policy.hints.get(self.hint(kind, subject))):
             raise Break(reason)
 
     def generator_made(self, frame: Frame) -> None:
@@ -175,14 +170,14 @@ class Recording(Machine):
         except Exception as error:
             raise Raised(without_own_frames(error)) from None
 
-    def spoil(self, reason: str, lesson: Lesson | None = None) -> None:
+    def abandon(self, reason: str, hint: Hint | None = None) -> None:
         """Give up on a segment when it is too late to break. The rest of the call runs natively.
 
-        If a lesson will cure it, that lasts only until the next round of a loop that the user's code is in.
+        If `hint` lets the next recording avoid the problem, recording resumes when an enclosing loop next iterates.
         """
-        if lesson and self.may_resume and not self.spoiled:
+        if hint and self.policy.may_break and not self.abandoned:
             self._outer_loops = [each for frame in self.frames if frame.code.is_user for each in frame.stack]
-        self.spoiled = self.spoiled or (self.where(), reason, lesson)
+        self.abandoned = self.abandoned or (self.where(), reason, hint)
 
     def where(self) -> Location | None:
         return user_location(self.frames)
@@ -220,11 +215,10 @@ class Recording(Machine):
         kind = type(known)
         copied = kind is tuple or (kind in SCALARS and kind is type(actual) and (known == actual or known != known))
         if known is not actual and not (copied and kind is type(actual)):
-            lesson = self.where(), RESTLESS
-            if lesson in self.memo:
-                self.spoil(reason := "what this line reads was changed by other code during the call", lesson)
+            if (hint := self.hint(Kind.UNSTABLE_VALUE)) in self.memo:
+                self.abandon(reason := "what this line reads was changed by other code during the call", hint)
                 raise Break(reason)
-            self.memo[lesson] = True
+            self.memo[hint] = True
 
     def track(self, ref: Ref, value: Any) -> Any:
         kind = type(value)
@@ -345,9 +339,9 @@ class Recording(Machine):
         if symbol is None or symbol.pinned:
             return value
         if symbol.ref is not None:
-            taught = self.lessons and self.where() in [where for where, _ in self.lessons]
-            if taught and (self.where(), what := PINNED.format(symbol.ref.describe())) in self.lessons:
-                raise Break(f"{what} keeps changing, and this line needs it to be a constant")
+            has_hints = self.policy.hints and self.where() in self.policy.lines(Kind.PINNED_VALUE)
+            if has_hints and self.hint(Kind.PINNED_VALUE, name := symbol.ref.describe()) in self.policy.hints:
+                raise Break(f"the value of {name} keeps changing, and this line needs it to be a constant")
             self.script.guards.append(pin_step(symbol.ref, value, self.where()))
         elif symbol.call is None:
             self.check(symbol)
@@ -421,8 +415,8 @@ class Recording(Machine):
         """Whether an object's `__dict__` is empty, if that can be guarded more cheaply than reading it."""
         return False
 
-    def idle_callers(self) -> list[tuple[Code, Lesson]]:
-        """The functions on the stack that are not busy, outermost first, each with the lesson to run it natively."""
+    def tensor_free_callers(self) -> list[tuple[Code, Hint]]:
+        """The functions on the stack that have made no torch call, outermost first, with hints to run them natively."""
         return []
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from lockstep.capture.policy import Hint
 from lockstep.capture.steps import EACH, NAMESPACE, Ref, Step, evaluator, fill, show
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class Failure:
     step: Step
     position: int
     text: str
-    lessons: Sequence[Any] = ()
+    hints: Sequence[Hint] = ()
 
 
 class Script:
@@ -35,7 +36,7 @@ class Script:
         self.guards: list[Step] = []
         self.effects: list[Step] = []
         self.result: Any = None
-        self.risk: Any = None  # a lesson that may cure guards which keep failing for no clearer reason
+        self.fallback_hint: Hint | None = None  # to adopt if the guards keep failing for no clearer reason
         self._table: GuardTable | None = None
         self._count = len(self.roots)
         self._classes: dict[int, Any] = {}
@@ -77,7 +78,7 @@ class Script:
             except Exception:
                 return Failure(step, position, f"{step.describe()} can no longer be read")
             text = step.explain(*operands) if step.explain else _changed(step, wanted, found)
-            return Failure(step, position, text, step.learn(*operands) if step.learn else ())
+            return Failure(step, position, text, step.hints(*operands) if step.hints else ())
         return None
 
     def matches(self, *roots: Any) -> bool:

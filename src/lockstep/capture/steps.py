@@ -10,9 +10,11 @@ from functools import lru_cache
 from typing import Any
 
 from lockstep.capture.interpreter.primitives import MISSING, Sentinel
+from lockstep.capture.policy import Hint
 from lockstep.errors import Location
 
 MISS: Any = Sentinel("MISS")
+PINNED = "the value of {0}"  # the label of a guard on a scalar's exact value
 EACH = "{each}"  # in a template, stands for all the operands
 DISTINCT = f"len({{{{*map(id, ({EACH}))}}}})"  # the template for how many different objects the operands are
 
@@ -51,7 +53,7 @@ class Step:
     test: str | None = None  # "is" or "=="
     expected: Any = None
     explain: Callable[..., str] | None = None  # words a failure, given the operands' values
-    learn: Callable[..., Any] | None = None  # gives the lessons of a failure, likewise
+    hints: Callable[..., Sequence[Hint]] | None = None  # what would avoid a failure, given the operands' values
 
     def describe(self, depth: int = 12) -> str:
         parts = [_Shown(each, depth) for each in self.operands[:8]]

@@ -41,7 +41,7 @@ def breaking_after_every_call(inner):
     class Breaking(Recording):
         def apply(self, function, args, kwargs=None):
             super().apply(function, args, kwargs)
-            if self.frames and not self.spoiled and (inner or self.frames[-1].code.is_user):
+            if self.frames and not self.abandoned and (inner or self.frames[-1].code.is_user):
                 self.pending = None, (), None
                 raise Break("the test asks for one")
 

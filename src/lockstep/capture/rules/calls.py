@@ -27,6 +27,7 @@ from lockstep.capture.interpreter.decode import decode
 from lockstep.capture.interpreter.frames import Frame, bind_arguments
 from lockstep.capture.interpreter.machine import Enter, Raised
 from lockstep.capture.interpreter.primitives import MISSING, NULL
+from lockstep.capture.policy import Kind
 from lockstep.capture.pure import pinned, query
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import FINDERS, RULES, Break, Rule, methods, name_of, redirect, rule, type_rule
@@ -62,8 +63,7 @@ def call_function(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -
     else:
         if not code.is_user and (handler := _find_once(rec, function)):
             return handler(rec, function, *args, **kwargs)
-        if rec.lessons and (reason := rec.lessons.get((rec.where(), code.title))):
-            raise Break(reason)
+        rec.break_if_hinted(Kind.NATIVE_FUNCTION, code.title)
         if code.problem:
             raise Break(f"{name_of(function)} can't be interpreted: {code.problem}")
         library = code.is_standard and code.module not in _INTERPRETED_MODULES

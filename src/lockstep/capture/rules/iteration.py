@@ -13,8 +13,9 @@ from lockstep.capture.interpreter import iterators, machine, prelude
 from lockstep.capture.interpreter.iterators import KEYS, VALUES, Count, DictIterator, SequenceIterator
 from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.interpreter.primitives import MISSING
+from lockstep.capture.policy import Kind
 from lockstep.capture.pure import derive, pinned
-from lockstep.capture.recording import LONG_LOOP, Recording
+from lockstep.capture.recording import Recording
 from lockstep.capture.registry import FINDERS, Break, Rule, methods, redirect, rule
 from lockstep.capture.rules.calls import call_special
 from lockstep.capture.values import SCALARS, c_function, type_slot
@@ -71,8 +72,8 @@ FINDERS.append(_self_iterating_rule)
 def _next(rec: Recording, _: Any, iterator: Any, default: Any = MISSING) -> Any:
     if default is not MISSING:
         return rec.call(prelude.next_or, (iterator, default))
-    if rec.lessons and rec.frames and rec.frames[-1].code.is_user and (rec.where(), LONG_LOOP) in rec.lessons:
-        raise Break(LONG_LOOP)
+    if rec.frames and rec.frames[-1].code.is_user:
+        rec.break_if_hinted(Kind.TRAINING_LOOP)
     kind = type(iterator)
     if kind is machine.Generator:
         if machine.may_clean_up(iterator.frame):  # the method's frame keeps a temporary alive until it has yielded

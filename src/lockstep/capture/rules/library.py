@@ -27,9 +27,10 @@ from lockstep.capture.interpreter.frames import Frame, handled_exception
 from lockstep.capture.interpreter.handlers import has_handler, may_catch
 from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.interpreter.primitives import MISSING
-from lockstep.capture.output import FAILED, Output
+from lockstep.capture.output import Output
+from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.pure import data, derive, pinned, query
-from lockstep.capture.recording import Effect, Lesson, Recording
+from lockstep.capture.recording import Effect, Recording
 from lockstep.capture.registry import Break, methods, name_of, redirect, rule, type_rule
 from lockstep.capture.steps import call_template
 from lockstep.capture.values import is_constant
@@ -37,13 +38,12 @@ from lockstep.capture.values import is_constant
 
 def emit(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> None:
     """Call an output function now and after each replay, from frames that look like the caller's."""
-    if reason := rec.lessons.get((rec.where(), FAILED)):
-        raise Break(reason)
+    rec.break_if_hinted(Kind.FAILED_OUTPUT)
     output = Output(() if function is print else callers(rec.frames), rec.where())
     try:
         rec.call_natively(function, args, kwargs)
     except Raised:
-        rec.spoil(f"{function.__name__}() raised an exception")
+        rec.abandon(f"{function.__name__}() raised an exception")
         raise
     rec.defer(output.make, rec.failures, function, args, kwargs)
     rec.has_output = True
@@ -53,7 +53,7 @@ def emit(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _refuse_if_caught(rec: Recording, frames: list[Frame]) -> None:
-    if rec.may_resume and may_catch(frames):
+    if rec.policy.may_break and may_catch(frames):
         raise Break("an error from this output could be caught, so it can't wait for the end of the graph")
 
 
@@ -145,7 +145,7 @@ def _imported(rec: Recording, name: str | None, function: Any, *args: Any) -> An
         module = rec.native(function, *args)
     except Raised:
         if name is None:
-            rec.spoil("a relative import failed")
+            rec.abandon("a relative import failed")
         else:
             fetch(rec, modules, name)
         raise
@@ -200,7 +200,6 @@ def _current_exception(rec: Recording, function: Any) -> Any:
 _DRAWS = (
     "random uniform randint randrange getrandbits gauss normalvariate betavariate expovariate triangular _randbelow"
 )
-_DRAWN: Lesson = None, "a branch on a random number"
 
 
 def _clone(source: random.Random) -> random.Random:
@@ -212,14 +211,15 @@ def _clone(source: random.Random) -> random.Random:
 @rule(*(getattr(random.Random, name) for name in _DRAWS.split()))
 def _draw(rec: Recording, method: Any, source: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The guards draw from a copy of the generator, so that a miss changes nothing. The real draw is an effect."""
-    if type(source) is not random.Random or id(source) not in rec.outside or _DRAWN in rec.lessons:
+    hint = Hint(Kind.RANDOM_BRANCH)
+    if type(source) is not random.Random or id(source) not in rec.outside or hint in rec.policy.hints:
         raise Break(f"it draws from a {type(source).__name__}, and what follows depends on the result")
     args, kwargs = pinned(rec, args), pinned(rec, kwargs)
     if (id(source), "draws") not in rec.memo:
         rec.memo[id(source), "draws"] = rec.bind("{1}({0})", (rec.outside[id(source)], _clone), "{0}")
     value = rec.write(method, source, *args, **kwargs)
     operands = method, rec.memo[id(source), "draws"], *args, *kwargs.values()
-    rec.script.risk = _DRAWN
+    rec.script.fallback_hint = hint
     return rec.read(call_template(len(args) + 1, list(kwargs)), operands, value, f"{{1}}.{method.__name__}()")
 
 

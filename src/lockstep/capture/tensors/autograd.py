@@ -9,7 +9,7 @@ import torch
 
 from lockstep import torch_private
 from lockstep.capture.contents import items_of
-from lockstep.capture.recording import LONG_LOOP
+from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.registry import Break, rule
 from lockstep.capture.tensors.job import reduced_by_ddp
 from lockstep.capture.tensors.operations import record
@@ -29,8 +29,8 @@ def _backward(rec: TensorRecording, backward: Any, tensors: Any, *args: Any, **k
     record(rec, backward, tensors, *args, **kwargs)
     key = rec.where(), "rounds"
     rec.memo[key] = rec.memo.get(key, 0) + 1
-    if rec.memo[key] == _MOST_ROUNDS and rec.may_resume and (None, LONG_LOOP) not in rec.lessons:
-        rec.spoil(LONG_LOOP, (None, LONG_LOOP))
+    if rec.memo[key] == _MOST_ROUNDS and rec.policy.may_break and Hint(Kind.TRAINING_LOOP) not in rec.policy.hints:
+        rec.abandon("each round of this loop is a training step, and is compiled on its own", Hint(Kind.TRAINING_LOOP))
 
 
 @rule(torch.autograd.grad)
@@ -63,7 +63,7 @@ def _leaves(rec: TensorRecording, roots: Any) -> list[torch.Tensor]:
                 rec.expect("{0}([{1}])", (find, rec.outside[id(hooked)]), True, "the presence of a hook on {1}")
             raise Break(f"backward runs a hook on {place}")
     rec.unhooked.update((id(leaf), rec.outside[id(leaf)]) for leaf in leaves if id(leaf) in rec.outside)
-    rec.thawed = None
+    rec.needs_backward = None
     return leaves
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
+from lockstep.capture.policy import Kind
 from lockstep.capture.pure import derive
-from lockstep.capture.recording import BRANCH
 from lockstep.capture.registry import rule
 from lockstep.capture.rules.calls import call_function
 from lockstep.capture.tensors.job import guarded_job
@@ -46,6 +46,6 @@ def _find_peers(rec: TensorRecording, count: torch.Tensor) -> None:
     lists = (local for frame in rec.frames[-2:] for local in frame.locals if type(local) is list)
     peers = next((each for each in lists if any(item is count for item in each)), [count])
     plain = len(peers) >= _FEWEST_COUNTS and all(type(each) is torch.Tensor and each.is_cpu for each in peers)
-    safe = plain and (rec.where(), BRANCH) not in rec.lessons and guarded_job(rec) is None
+    safe = plain and rec.hint(Kind.TENSOR_BRANCH) not in rec.policy.hints and guarded_job(rec) is None
     alike = safe and len({each.item() for each in peers if each is not count}) == 1
     rec.memo.update(dict.fromkeys(((id(each), "peers") for each in peers), [] if alike else None))

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.capture.recording import Lesson, pin_step
+from lockstep.capture.policy import Hint, Kind
+from lockstep.capture.recording import pin_step
 from lockstep.capture.script import Script
 from lockstep.capture.segment import BreakInfo, describe_fault
 from lockstep.capture.steps import Ref
@@ -23,11 +24,8 @@ from lockstep.trace.text import format_trace
 _MOST_CALLS_AVOIDED = 200  # beyond this, a break for each call is worse than running the segment eagerly
 
 
-SIZES_VARY: Lesson = None, "some sizes vary"
-
-
-def varying_dim(ref: Ref, dim: int) -> Lesson:
-    return None, f"{ref.describe()}.shape[{dim}] varies"
+def dynamic_dim(ref: Ref, dim: int) -> Hint:
+    return Hint(Kind.DYNAMIC_DIM, subject=(ref.describe(), dim))
 
 
 class InputGuard:
@@ -77,14 +75,14 @@ class InputGuard:
                 return f"{self.refs[position].describe()}.{change[0]} was {change[1]}, and is now {change[2]}"
         return "an input tensor changed"
 
-    def learn(self, _: Any, tensors: list[torch.Tensor]) -> list[Lesson]:
-        """The dims seen to change. Dim 0 goes with any other, since an epoch's last batch is short."""
-        lessons = []
+    def hints(self, _: Any, tensors: list[torch.Tensor]) -> list[Hint]:
+        """Mark the dims that changed as dynamic. Dim 0 goes with any other, since an epoch's last batch is short."""
+        hints = []
         for ref, (kind, _, dims), tensor in zip(self.refs, self.expected, tensors, strict=True):
             comparable = type(tensor) is torch.Tensor and is_ordinary(tensor) and tensor.ndim == len(kind.shape)
             if comparable and (changed := set(_resized(kind, tensor.shape)).difference(dims)):
-                lessons += [SIZES_VARY, *(varying_dim(ref, dim) for dim in (0, *changed))]
-        return lessons
+                hints += [Hint(Kind.DYNAMIC_SHAPES), *(dynamic_dim(ref, dim) for dim in (0, *changed))]
+        return hints
 
 
 def _resized(kind: TensorType, shape: Sequence[int]) -> list[int]:

@@ -9,8 +9,9 @@ from itertools import count
 from typing import Any
 
 from lockstep.capture.interpreter.frames import Frame
+from lockstep.capture.policy import Kind, Policy
 from lockstep.capture.pure import derive
-from lockstep.capture.recording import BRANCH, Lessons, Recording
+from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break
 from lockstep.capture.steps import Ref
 from lockstep.capture.values import Symbol
@@ -26,8 +27,8 @@ _NOWHERE = Location("<compiled call>", 0)
 
 
 class NumberRecording(Recording):
-    def __init__(self, frames: list[Frame], lessons: Lessons) -> None:
-        super().__init__(frames, lessons)
+    def __init__(self, frames: list[Frame], policy: Policy) -> None:
+        super().__init__(frames, policy)
         self.nodes: list[Node] = []
         self.ids = count()
         self.numbers: dict[NumberVar, Ref] = {}
@@ -154,8 +155,8 @@ class NumberRecording(Recording):
         return ref.step is None
 
     def may_speculate(self) -> None:
-        if (self.where(), BRANCH) in self.lessons:
-            raise Break(f"{BRANCH} keeps going a new way")
+        if self.hint(Kind.TENSOR_BRANCH) in self.policy.hints:
+            raise Break("a branch on a tensor's value keeps going a new way")
 
     def check(self, symbol: Symbol) -> None:
         if symbol.var not in self.sizes:

@@ -14,8 +14,8 @@ from lockstep.capture.contents import IDENTITY_HASHES, base_of, items_of, set_fi
 from lockstep.capture.interpreter.frames import without_own_frames
 from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.interpreter.primitives import MISSING
+from lockstep.capture.policy import Kind
 from lockstep.capture.pure import derive, pinned
-from lockstep.capture.recording import REFUSED
 from lockstep.capture.registry import FINDERS, Break, Rule, rule
 from lockstep.capture.rules.attributes import FIELD_RULES
 from lockstep.capture.rules.operators import ARRAYS, PURE_TYPES
@@ -109,10 +109,8 @@ def template(rec: TensorRecording, value: Any, runtime_numbers: bool = False) ->
 def record(rec: TensorRecording, target: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Make a call for real and add it to the trace."""
     name = target.__name__
-    if rec.lessons and (rec.where(), name) in rec.lessons:
-        raise Break(rec.lessons[rec.where(), name])
-    if rec.lessons and (reason := rec.lessons.get((rec.where(), REFUSED))):
-        raise Break(reason)
+    rec.break_if_hinted(Kind.UNTRACEABLE_CALL, name)
+    rec.break_if_hinted(Kind.REFUSED_CALL)
     runtime_numbers = takes_runtime_numbers(target)
     if target is tensor_state.set_grad:
         traced_args: tuple[Any, ...] = rec.variable(args[0], for_values=False), template(rec, args[1])
@@ -123,18 +121,18 @@ def record(rec: TensorRecording, target: Any, /, *args: Any, **kwargs: Any) -> A
     try:
         result = target(*args, **kwargs)
     except Exception as error:
-        rec.spoil(f"{name}() raised {type(error).__name__}", (rec.where(), name))
+        rec.abandon(f"{name}() raised {type(error).__name__}", rec.hint(Kind.UNTRACEABLE_CALL, name))
         raise Raised(without_own_frames(error)) from None
     if not rec.trains and _has_history(result):
-        rec.spoil("")
+        rec.abandon("")
         raise Raised(RuntimeError(_INFERENCE_ONLY.format(getattr(rec.backend, "name", ""))))
     if result is not NotImplemented:
         try:
             rec.add_call(target, traced_args, traced_kwargs, _result_template(rec, result))
         except Break as refusal:
-            rec.spoil(f"{name}() {refusal.reason}", (rec.where(), name))
+            rec.abandon(f"{name}() {refusal.reason}", rec.hint(Kind.UNTRACEABLE_CALL, name))
         except Exception as fault:  # the call has been made, and must not be made again
-            rec.spoil(describe_fault(fault))
+            rec.abandon(describe_fault(fault))
     return result
 
 
@@ -212,7 +210,7 @@ def _set_requires_grad(rec: TensorRecording, tensor: torch.Tensor, wanted: bool)
         record(rec, setter, tensor, wanted)
         rec.defer(setter, tensor, wanted)
         if wanted and not rec.variable(tensor).type.requires_grad:
-            rec.thawed = rec.where(), setter.__name__
+            rec.needs_backward = rec.hint(Kind.UNTRACEABLE_CALL, setter.__name__)
     return tensor
 
 

@@ -13,11 +13,11 @@ import torch
 from lockstep import torch_private
 from lockstep.capture.interpreter.decode import Code
 from lockstep.capture.interpreter.frames import FUNCTION, Frame, user_location
+from lockstep.capture.policy import Hint, Kind, Policy
 from lockstep.capture.pure import derive
-from lockstep.capture.recording import Lesson, Lessons
 from lockstep.capture.registry import Break, name_of
 from lockstep.capture.steps import EACH, Ref, Step, call_template
-from lockstep.capture.tensors.graph import SIZES_VARY, InputGuard, TraceGraph, any_has, varying_dim
+from lockstep.capture.tensors.graph import InputGuard, TraceGraph, any_has, dynamic_dim
 from lockstep.capture.tensors.job import guarded_job
 from lockstep.capture.tensors.leaves import any_accumulator_has_hooks
 from lockstep.capture.tensors.numbers import NumberRecording
@@ -43,8 +43,8 @@ MOST_NODES = 500_000
 
 
 class TensorRecording(NumberRecording):
-    def __init__(self, backend: Backend, frames: list[Frame], lessons: Lessons, dynamic: bool | None = None) -> None:
-        super().__init__(frames, lessons)
+    def __init__(self, backend: Backend, frames: list[Frame], policy: Policy, dynamic: bool | None = None) -> None:
+        super().__init__(frames, policy)
         self.backend = backend
         self.trains: bool = getattr(backend, "trains", True)
         self.dynamic = dynamic
@@ -55,7 +55,7 @@ class TensorRecording(NumberRecording):
         self.grads: dict[TensorVar, TensorVar | None] = {}
         self.discarded: list[torch.Tensor] = []  # inputs whose `.grad` counts as None on entry, whatever it is
         self.outputs: list[Any] = []
-        self.thawed: Lesson | None = None  # where an input began to require grad, if no backward has followed
+        self.needs_backward: Hint | None = None  # where an input began to require grad, if no backward has followed
         self.earlier_nodes: set[Any] = set()  # of autograd, built before the segment
         self.unhooked: dict[int, Ref] = {}
         self.bare: dict[int, Ref] = {}
@@ -101,8 +101,8 @@ class TensorRecording(NumberRecording):
                 self.add_call(torch.Tensor.requires_grad_, (var, var.type.requires_grad), {}, var)
         if cleared := [tensor for tensor in self.discarded if tensor.grad is None]:  # the program sees no change
             self.defer(_clear_grads, *cleared)
-        if self.thawed:  # the program's results would have no autograd graph back to that input
-            self.spoil("an input starts to require grad, and backward is not in the same graph", self.thawed)
+        if self.needs_backward:  # the program's results would have no autograd graph back to that input
+            self.abandon("an input starts to require grad, and backward is not in the same graph", self.needs_backward)
 
     def mode(self) -> Mode:
         if self.current_mode is None:
@@ -155,7 +155,7 @@ class TensorRecording(NumberRecording):
         return variables[key]
 
     def add_call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        self.busy.update([frame.code for frame in self.frames])
+        self.policy.uses_tensors.update([frame.code for frame in self.frames])
         while self.last_outputs:
             self.last_outputs.pop().ends_segment = False
         self.nodes.append(Call(target, args, kwargs, result, self.mode(), self.here()))
@@ -166,7 +166,7 @@ class TensorRecording(NumberRecording):
                 made = variables_in(result)
                 self.varying_tensors.update(var for var in made if var.type.shape and var not in used)
         if len(self.nodes) > MOST_NODES:
-            self.spoil(f"it makes over {MOST_NODES} torch calls in a row")
+            self.abandon(f"it makes over {MOST_NODES} torch calls in a row")
 
     def entry_grad(self, tensor: torch.Tensor) -> None:
         """Guard an input's `.grad`. Call this before anything reads or changes it."""
@@ -222,15 +222,15 @@ class TensorRecording(NumberRecording):
         if self.dynamic is False or type(tensor) is not torch.Tensor or type(ref) is not Ref:
             return ()
         dims: Any = range(tensor.ndim) if self.dynamic and self.is_handed_over(ref) else ()
-        if not dims and tensor.ndim and SIZES_VARY in self.lessons:
-            dims = [dim for dim in range(tensor.ndim) if varying_dim(ref, dim) in self.lessons]
+        if not dims and tensor.ndim and Hint(Kind.DYNAMIC_SHAPES) in self.policy.hints:
+            dims = [dim for dim in range(tensor.ndim) if dynamic_dim(ref, dim) in self.policy.hints]
         return tuple(dim for dim in dims if tensor.shape[dim] > 1)
 
-    def idle_callers(self) -> list[tuple[Code, Lesson]]:
+    def tensor_free_callers(self) -> list[tuple[Code, Hint]]:
         return [
-            (frame.code, (user_location(self.frames[:depth]), frame.code.title))
+            (frame.code, Hint(Kind.NATIVE_FUNCTION, user_location(self.frames[:depth]), frame.code.title))
             for depth, frame in enumerate(self.frames)
-            if depth and frame.state == FUNCTION and not frame.code.is_own and frame.code not in self.busy
+            if depth and frame.state == FUNCTION and not (frame.code.is_own or frame.code in self.policy.uses_tensors)
         ]
 
     def is_heavy(self, value: Any) -> bool:
@@ -261,7 +261,7 @@ class TensorRecording(NumberRecording):
                 self.expect("{0}({1})", (guard.first_difference, tensors), -1, test="==", explain=guard.explain)
             else:
                 self.expect("{0}({1})", (guard, tensors), True, explain=guard.explain)
-            self.script.guards[-1].learn = guard.learn if self.dynamic is not False else None
+            self.script.guards[-1].hints = guard.hints if self.dynamic is not False else None
         self._expect_none(self.bare, [any_has("__dict__")], "has an attribute now")
         self._expect_none(self.unhooked, list(hook_finders()), "has a hook now")
         if not self.nodes:

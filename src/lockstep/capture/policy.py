@@ -1,0 +1,127 @@
+"""Decides when to record a piece of code again, and what later recordings should do differently.
+
+A recording specialises on what it sees. Where that keeps failing, the policy deoptimises: it adds a hint, and later
+recordings break at that operation or treat that size as dynamic. It only counts events, and runs none of the program.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Sequence
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from lockstep.errors import Location
+
+MOST_VARIANTS = 64  # of the segment that starts at one position
+RECORDINGS = 8  # in different calls, before a position backs off and runs eagerly
+HITS_PER_RECORDING = 16  # this many replays earn one more recording
+EAGER_CALLS_PER_RECORDING = 500  # so do this many eager calls, in case the program has settled
+EAGER_CALLS_BEFORE_DEOPTIMISING = 32  # in excess of replays
+MOST_DEOPTIMISATIONS = 4
+CHANGES_BEFORE_BREAK = 5
+CHANGES_IN_ONE_CALL = 5  # this many count as one
+BREAKS_BEFORE_NATIVE = 3  # in a function that does nothing with tensors
+
+
+class Kind(IntEnum):
+    """What a hint is about. Unless its comment says otherwise, recordings break at that operation on that line."""
+
+    PINNED_VALUE = auto()  # specialising on the number or string named by `subject`
+    TENSOR_BRANCH = auto()  # speculating on a tensor's value
+    RANDOM_BRANCH = auto()  # a draw from Python's `random`, on any line
+    UNSTABLE_VALUE = auto()  # any call, because the line reads a value that keeps changing
+    NATIVE_FUNCTION = auto()  # a call of the Python function named by `subject`
+    UNTRACEABLE_CALL = auto()  # a call of the torch function named by `subject`
+    REFUSED_CALL = auto()  # any torch call, because the backend refused one
+    FAILED_OUTPUT = auto()  # printing or logging, which raised an error when it was deferred
+    TRAINING_LOOP = auto()  # starting the next iteration; with no line, there is no such loop to break at
+    OPTIMIZER_STATE = auto()  # no break: the optimizer's state was created ahead once, and is not again
+    DYNAMIC_SHAPES = auto()  # no break: there is at least one DYNAMIC_DIM hint
+    DYNAMIC_DIM = auto()  # no break: the size is symbolic, and `subject` is the input's name and the dim
+
+
+class Hint(NamedTuple):
+    kind: Kind
+    where: Location | None = None
+    subject: Hashable = None
+
+
+class Budget:
+    """Limits how often code is recorded at one position. Recordings spend credit, and replays earn it back."""
+
+    def __init__(self) -> None:
+        self.credit: float = RECORDINGS
+        self.latest_call = self.recorded_in_call = 0  # the number of the last call to record here, and how often it did
+        self.suspects: deque[tuple[Hint, str]] = deque(maxlen=RECORDINGS)  # the causes of the latest misses
+        self.eager_surplus = self.deoptimisations = 0
+
+    def count_hit(self) -> None:
+        self.credit += 1 / HITS_PER_RECORDING
+        if self.eager_surplus:
+            self.eager_surplus -= 1
+
+    def count_recording(self, call: int) -> None:
+        if call != self.latest_call:
+            self.credit, self.latest_call, self.recorded_in_call = self.credit - 1, call, 0
+        self.recorded_in_call += 1
+
+    def may_record(self, call: int) -> bool:
+        """A call pays once, because a loop over layers may need a variant for each layer at the same position."""
+        self.credit = min(self.credit, RECORDINGS)
+        if call == self.latest_call:
+            return self.recorded_in_call < MOST_VARIANTS
+        if self.credit < 1:
+            self.credit += 1 / EAGER_CALLS_PER_RECORDING
+            return False
+        return True
+
+    def refill(self) -> None:
+        self.credit, self.recorded_in_call = RECORDINGS, 0
+
+
+class Policy:
+    """The hints for one compiled function. Under `fullgraph`, no count of misses leads to a break."""
+
+    def __init__(self, fullgraph: bool = False) -> None:
+        self.may_break = not fullgraph
+        self.hints: dict[Hint, str] = {}  # each with the reason to report for a break that it causes
+        self.uses_tensors: set[Hashable] = set()  # the functions that were on the stack during a torch call
+        self._changes: defaultdict[Hint, float] = defaultdict(float)
+
+    def learn(self, hints: Sequence[Hint], reason: str = "") -> bool:
+        """Add hints, and return whether any of them is new."""
+        new = {hint: reason for hint in hints if hint not in self.hints}
+        self.hints.update(new)
+        return bool(new)
+
+    def lines(self, kind: Kind) -> dict[Location | None, str]:
+        return {hint.where: reason for hint, reason in list(self.hints.items()) if hint.kind is kind}
+
+    def count_miss(self, budget: Budget, call: int, hint: Hint, reason: str) -> bool:
+        """Count a miss that `hint` would have avoided. Returns True when there have been enough to adopt it."""
+        if hint in self.hints or not self.may_break:
+            return False
+        budget.suspects.append((hint, reason))
+        self._changes[hint] += 1 / CHANGES_IN_ONE_CALL if budget.latest_call == call else 1
+        return self._changes[hint] >= CHANGES_BEFORE_BREAK and self.learn([hint], reason)
+
+    def count_eager_call(self, budget: Budget) -> bool:
+        """Count a call that found no credit. If most do, adopt the hints for the latest misses and return True."""
+        budget.eager_surplus += 1
+        is_due = budget.eager_surplus >= EAGER_CALLS_BEFORE_DEOPTIMISING
+        if not (self.may_break and is_due and budget.deoptimisations < MOST_DEOPTIMISATIONS):
+            return False
+        misses = Counter(hint for hint, _ in budget.suspects)
+        causes = [hint for hint in misses if hint.kind is not Kind.UNSTABLE_VALUE or misses[hint] > 1]
+        if found := {hint: why for hint, why in budget.suspects if hint in causes and hint not in self.hints}:
+            self.hints.update(found)
+            budget.eager_surplus, budget.deoptimisations = 0, budget.deoptimisations + 1
+        return bool(found)
+
+    def merge_breaks(self, function: Hint, reasons: Sequence[str]) -> str | None:
+        """Run a function without tensor work natively if it broke in several places. Returns the reason, if so."""
+        if len(reasons) < BREAKS_BEFORE_NATIVE:
+            return None
+        self.hints[function] = f"{function.subject} does nothing with tensors, and breaks often ({reasons[0]})"
+        return self.hints[function]
