@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from functools import cache, partial
 from operator import floordiv
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -392,13 +393,22 @@ def lazy_bits() -> int:
 STEP_COUNT = sys.modules["torch.optim.optimizer"]._get_value
 OPTIMIZER_CAPTURE_CHECK = torch.optim.Optimizer._accelerator_graph_capture_health_check
 INIT_GROUP = "_init_group"  # the method of each optimizer that lists a group's tensors, creating any missing state
-SCHEDULER_FLAGS = ("_step_count", "_wrapped_by_lr_sched", "_opt_called")
+SCALAR_STATE = ("state_steps", "mu_products", "etas")  # its lists of the tensors that are passed to `STEP_COUNT`
+SCHEDULER_COUNT, SCHEDULER_UPDATE = "_step_count", "_update_lr"
+SCHEDULER_FLAGS = ("_wrapped_by_lr_sched", "_opt_called")
 
 
-def begins_by_checking_order(step: Any) -> bool:
-    """Whether a scheduler's `step` opens with an `if` on its count that only warns, judging by the names it uses."""
+@cache
+def only_counts_and_updates(step: Any) -> bool:
+    """Whether a scheduler's `step`, given calls in the right order, just adds to its count and calls its update."""
     names = "_step_count hasattr optimizer step warnings warn UserWarning getattr EPOCH_DEPRECATION_WARNING _update_lr"
-    return " ".join(step.__code__.co_names) == names
+    optimizer, seen = SimpleNamespace(step=SimpleNamespace(_wrapped_by_lr_sched=True), _opt_called=True), []
+    stub = SimpleNamespace(_step_count=1, optimizer=optimizer)
+    stub._update_lr = lambda epoch: seen.append((stub._step_count, epoch))
+    with contextlib.suppress(Exception):
+        same_names = " ".join(step.__code__.co_names) == names
+        return same_names and step(stub) is None and step(stub) is None and seen == [(2, None), (3, None)]
+    return False
 
 
 def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:

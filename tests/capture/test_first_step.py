@@ -1,6 +1,7 @@
 """The recording of a first training step serves the later ones."""
 
 import copy
+import types
 import warnings
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 
 import lockstep
+from lockstep import torch_private
 
 
 def compiled_calls(jit):
@@ -227,3 +229,32 @@ def test_an_error_before_the_gradients_are_cleared_leaves_them(backend):
         step(torch.tensor([7]))
     assert p.grad is held
     assert held.tolist() == [0, 1, 0]
+
+
+def test_a_scheduler_that_fails_the_start_up_check_is_recorded_twice(monkeypatch):
+    monkeypatch.setattr(torch_private, "only_counts_and_updates", lambda step: False)
+    jit = compare(train(optim.AdamW, lambda o: schedulers.ExponentialLR(o, 0.9), steps=4))
+    assert compiled_calls(jit) == [False, False, True, True]
+
+
+def test_the_start_up_check_notices_a_scheduler_step_that_does_something_else():
+    step = schedulers.LRScheduler.step
+    code = step.__code__
+    by_twos = code.replace(co_consts=tuple(2 if each == 1 else each for each in code.co_consts))
+    other_update = code.replace(co_names=(*code.co_names[:-1], "update"))
+    assert torch_private.only_counts_and_updates(step)
+    for changed in (by_twos, other_update):
+        assert not torch_private.only_counts_and_updates(types.FunctionType(changed, step.__globals__, None, (None,)))
+
+
+@pytest.mark.filterwarnings("ignore:The epoch parameter")
+@pytest.mark.parametrize("epoch", [None, 3])
+def test_a_first_scheduler_step_that_is_given_an_epoch(epoch):
+    def scenario(jit):
+        optimizer = optim.SGD([nn.Parameter(torch.ones(2))], 0.1)
+        scheduler = schedulers.ExponentialLR(optimizer, 0.9)
+        optimizer.step()
+        step = jit(lambda: scheduler.step(epoch=epoch))
+        return [(step(), copy.deepcopy(scheduler.state_dict())) for _ in range(4)]
+
+    assert compiled_calls(compare(scenario, graphs=0))[1] is (epoch is None)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lockstep.capture import interrupts, rules, threads
+from lockstep.capture import interrupts, rules, threads, values
 from lockstep.capture.interpreter.decode import Code
 from lockstep.capture.interpreter.frames import Frame, user_location
 from lockstep.capture.interpreter.machine import Machine, Raised
@@ -208,9 +208,8 @@ class Dispatcher:
         return True
 
     def _miss(self, position: Position, call: CallReport, failed: Any, first: Any, args: Any, kwargs: Any) -> Any:
-        if VERSION > NEWEST_VERSION:
-            newest = ".".join(map(str, NEWEST_VERSION))
-            return self._give_up(call, BreakInfo(None, f"Python is newer than {newest}"), first, args, kwargs)
+        if unsupported := _unsupported_python():
+            return self._give_up(call, BreakInfo(None, unsupported), first, args, kwargs)
         start = _start_of(first, args)
         if obstacle := self.new_recording([], self.policy).obstacle():
             return self._give_up(call, BreakInfo(start, obstacle), first, args, kwargs)
@@ -350,6 +349,12 @@ class Dispatcher:
         machine = Machine(first)
         machine.run(len(first) - 1)
         return Suspended(first, None, (), None, None) if first else machine.outcome()
+
+
+def _unsupported_python() -> str | None:
+    if VERSION > NEWEST_VERSION:
+        return f"Python is newer than {'.'.join(map(str, NEWEST_VERSION))}"
+    return None if values.CAN_COPY_INTS else "this build of Python lays out its integers in an unknown way"
 
 
 def _matches(segment: Segment, *roots: Any) -> bool:

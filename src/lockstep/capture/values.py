@@ -39,6 +39,20 @@ _INT_PAYLOAD = int.__basicsize__ - object.__basicsize__ + int.__itemsize__
 _SMALL_INT_FLAG = 4 if sys.version_info >= (3, 14) else 0
 
 
+def _ints_have_known_layout() -> bool:
+    """Whether an int's memory is a word for its size and sign and then one digit. This only reads, and comes first."""
+    positive, negative = (8, 10) if sys.version_info >= (3, 12) else (1, -1)
+    words = {1_000_256: positive, 256: positive | _SMALL_INT_FLAG, -5: negative | _SMALL_INT_FLAG}
+    return sys.implementation.name == "cpython" and all(
+        ctypes.string_at(id(value) + object.__basicsize__, _INT_PAYLOAD) == struct.pack("nI", word, abs(value))
+        for value, word in words.items()
+    )
+
+
+CAN_COPY_INTS = _ints_have_known_layout()
+"""If this is false, nothing may be recorded: `_copy_int` would corrupt memory."""
+
+
 def _copy_int(value: int) -> int:
     copy = (value + (1 << 80)) - (1 << 80)
     if copy is not (value + (1 << 81)) - (1 << 81):

@@ -554,3 +554,8 @@ def match_class(subject: Any, cls: Any, names: tuple[str, ...], positional: int)
         if values[-1] is NotImplemented:
             return None
     return tuple(values)
+
+
+def count_and_call(obj: Any, counter: str, method: str, argument: Any) -> None:
+    setattr(obj, counter, getattr(obj, counter) + 1)
+    getattr(obj, method)(argument)

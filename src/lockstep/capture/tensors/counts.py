@@ -43,8 +43,7 @@ def _find_peers(rec: TensorRecording, count: torch.Tensor) -> None:
 
     Counts that have drifted apart would fail the check again and again. On several ranks it would follow collectives.
     """
-    lists = (local for frame in rec.frames[-2:] for local in frame.locals if type(local) is list)
-    peers = next((each for each in lists if any(item is count for item in each)), [count])
+    peers = next((each for each in reversed(rec.scalar_state) if any(item is count for item in each)), [count])
     plain = len(peers) >= _FEWEST_COUNTS and all(type(each) is torch.Tensor and each.is_cpu for each in peers)
     safe = plain and rec.hint(Kind.TENSOR_BRANCH) not in rec.policy.hints and guarded_job(rec) is None
     alike = safe and len({each.item() for each in peers if each is not count}) == 1

@@ -16,7 +16,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from lockstep import torch_private
 from lockstep.capture.contents import fetch, instance_dict, items_of, keyed_view
 from lockstep.capture.interpreter import prelude
-from lockstep.capture.interpreter.machine import Enter
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.registry import rule
@@ -43,6 +42,8 @@ def _own(rec: TensorRecording, obj: Any, name: str) -> Any:
 def _init_group(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Add the missing state before the recording looks at it. The guards then ask for what later calls will have."""
     optimizer, group, *_ = *args, None, None
+    named = dict(zip(function.__code__.co_varnames, args, strict=False)) | kwargs
+    rec.scalar_state += [named[name] for name in torch_private.SCALAR_STATE if type(named.get(name)) is list]
     if (hint := _new_state_hint(rec)) and type(optimizer) in _STOCK and type(group) is dict:
         state = _own(rec, optimizer, "state")
         fresh, lists = _unseen_without_state(rec, state, fetch(rec, group, "params")), len(args) + len(kwargs) - 2
@@ -96,16 +97,18 @@ def _new_entry(rec: TensorRecording, _: Any, mapping: Any, key: Any) -> Any:
 
 @rule(LRScheduler.step)
 def _scheduler_step(rec: TensorRecording, step: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Where the first step's check would give no warning, start after it. The count then needs no guard."""
-    entered = call_function(rec, step, scheduler, *args, **kwargs)
-    if type(entered) is Enter and torch_private.begins_by_checking_order(step) and _passes_check(rec, scheduler):
-        entered.frame.pc = next(target for name, target in entered.frame.code.ops if name == "if_false")
-    return entered
+    """Only a first step checks the order of calls. If it would not warn, leave it out, so the count needs no guard."""
+    epochs = *args, *kwargs.values()
+    no_epoch = len(epochs) <= 1 and kwargs.keys() <= {"epoch"} and all(epoch is None for epoch in epochs)
+    if no_epoch and torch_private.only_counts_and_updates(step) and _passes_check(rec, scheduler):
+        names = torch_private.SCHEDULER_COUNT, torch_private.SCHEDULER_UPDATE
+        return rec.call(prelude.count_and_call, (scheduler, *names, None))
+    return call_function(rec, step, scheduler, *args, **kwargs)
 
 
 def _passes_check(rec: TensorRecording, scheduler: Any) -> bool:
-    count, wrapped, called = torch_private.SCHEDULER_FLAGS
-    if not isinstance(scheduler, LRScheduler) or vars(scheduler).get(count) != 1:
+    wrapped, called = torch_private.SCHEDULER_FLAGS
+    if not isinstance(scheduler, LRScheduler) or vars(scheduler).get(torch_private.SCHEDULER_COUNT) != 1:
         return False
     optimizer = _own(rec, scheduler, "optimizer")
     if not isinstance(optimizer, torch.optim.Optimizer) or _own(rec, optimizer, called) is not True:

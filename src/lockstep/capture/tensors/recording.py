@@ -56,6 +56,7 @@ class TensorRecording(NumberRecording):
         self.discarded: list[torch.Tensor] = []  # inputs whose `.grad` counts as None on entry, whatever it is
         self.outputs: list[Any] = []
         self.needs_backward: Hint | None = None  # where an input began to require grad, if no backward has followed
+        self.scalar_state: list[list[Any]] = []  # the lists into which optimizers gather step counts and the like
         self.earlier_nodes: set[Any] = set()  # of autograd, built before the segment
         self.unhooked: dict[int, Ref] = {}
         self.bare: dict[int, Ref] = {}
