@@ -80,7 +80,6 @@ class Segment:
         self.cause = cause  # the break that ends it
         self.run: Callable[..., Any] | None = None  # set by the first call that matches
         self.hits = 0
-        self.reruns = 0
         self.recording_seconds = 0.0
         self.reason = ""
         self.interruptible = False  # whether it has no halfway for Ctrl-C to stop at

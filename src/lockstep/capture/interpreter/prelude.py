@@ -48,10 +48,6 @@ def call_method(obj: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(obj, name)(*args, **kwargs)
 
 
-def discard_result(function: Any, /, *args: Any) -> None:
-    function(*args)
-
-
 def get_attribute(obj: Any, name: str, default: Any) -> Any:
     try:
         try:
