@@ -139,18 +139,18 @@ def fetch(rec: Recording, mapping: Any, key: Any) -> Any:
 
 def read_at(rec: Recording, container: Any, key: Any, value: Any, read: Callable[[Any, Any], Any]) -> Any:
     """An item whose key or index varies, from a container that has not been changed. `read` takes the key's operand."""
-    place = id(container), id(key), "item"
-    if place in rec.memo:
-        rec.confirm(rec.memo[place], value)
+    place = id(container), id(key)
+    if place in rec.varying_items:
+        rec.confirm(rec.varying_items[place], value)
     else:
-        rec.memo[place] = read(rec.operand(key), value)
-    return rec.memo[place]
+        rec.varying_items[place] = read(rec.operand(key), value)
+    return rec.varying_items[place]
 
 
 def keep_item(rec: Recording, view: KeyedView | SequenceView, container: Any, key: Any) -> None:
     """Once its key is pinned, what `read_at` found is known like any other item. Call this before the first change."""
-    if (place := (id(container), id(key), "item")) in rec.memo:
-        view.known.setdefault(key, rec.memo[place])
+    if (place := (id(container), id(key))) in rec.varying_items:
+        view.known.setdefault(key, rec.varying_items[place])
 
 
 def _read_entry(rec: Recording, view: KeyedView, key: Any, value: Any) -> Any:
@@ -163,10 +163,10 @@ def _read_entry(rec: Recording, view: KeyedView, key: Any, value: Any) -> Any:
 
 def _read_by_position(rec: Recording, view: KeyedView, mapping: Any, key: Any, value: Any) -> Any:
     """Hashing a tensor runs Python, which an optimizer's state would do for every parameter on every call."""
-    if (id(mapping), "positions") not in rec.memo:
+    if id(mapping) not in rec.cache.entries:
         keys, values = (rec.bind(f"[*dict.{part}({{0}})]", (view.ref,), f"{{0}}.{part}()") for part in (KEYS, VALUES))
-        rec.memo[id(mapping), "positions"] = keys, values, {}
-    keys, values, positions = rec.memo[id(mapping), "positions"]
+        rec.cache.entries[id(mapping)] = keys, values, {}
+    keys, values, positions = rec.cache.entries[id(mapping)]
     if id(key) not in positions:
         positions.update((id(each), at) for at, each in enumerate(dict.keys(mapping)))
     operand, position = rec.operand(key), positions[id(key)]
@@ -287,10 +287,10 @@ def members_of(rec: Recording, iterable: Any) -> list[Any] | None:
 def field(rec: Recording, obj: Any, descriptor: Any) -> Any:
     """Read through a C descriptor: a slot, or a builtin type's attribute. MISSING if it is not set."""
     key = _field_key(obj, descriptor)
-    if key in rec.memo:
+    if key in rec.fields:
         if type(obj) is types.CellType or (is_mutable_class(descriptor.__objclass__) and key[1] is descriptor):
-            rec.confirm(rec.memo[key], read_field(descriptor, obj))
-        return rec.memo[key]
+            rec.confirm(rec.fields[key], read_field(descriptor, obj))
+        return rec.fields[key]
     value = read_field(descriptor, obj)
     if id(obj) in rec.outside or (isinstance(obj, type) and is_mutable_class(obj)):
         operands = rec.operand(obj), descriptor, descriptor.__name__, read_field
@@ -298,7 +298,7 @@ def field(rec: Recording, obj: Any, descriptor: Any) -> Any:
         if value is not MISSING and type(obj) in _PLAIN_FIELDS:
             template = f"{{0}}.{descriptor.__name__}"
         label = "{0}" if descriptor.__name__ in ("__dict__", "cell_contents", "__func__") else "{0}.{2!s}"
-        value = rec.memo[key] = rec.read(template, operands, value, label)
+        value = rec.fields[key] = rec.read(template, operands, value, label)
     elif type(obj) in SCALARS or is_constant(obj):
         rec.pin(obj)
         rec.fixed(value)
@@ -339,17 +339,17 @@ def _changes_no_flag(known: Any, value: Any) -> bool:
 
 def set_field(rec: Recording, obj: Any, descriptor: Any, value: Any = MISSING) -> None:
     is_slot = id(obj) in rec.outside and (type(obj) is types.CellType or is_mutable_class(descriptor.__objclass__))
-    if is_slot and _changes_no_flag(rec.memo.get(_field_key(obj, descriptor), MISSING), value):
+    if is_slot and _changes_no_flag(rec.fields.get(_field_key(obj, descriptor), MISSING), value):
         return
     if value is MISSING:
         field(rec, obj, descriptor)
         rec.write(_delete_field, obj, descriptor)
-    elif how := rec.increment(rec.memo.get(_field_key(obj, descriptor)), value, _get_field, _set_field):
+    elif how := rec.increment(rec.fields.get(_field_key(obj, descriptor)), value, _get_field, _set_field):
         rec.write(adjust, obj, descriptor, *how)
     else:
         rec.write(_set_field, obj, descriptor, value)
     if id(obj) in rec.outside:
-        rec.memo[_field_key(obj, descriptor)] = value
+        rec.fields[_field_key(obj, descriptor)] = value
 
 
 def _get_field(obj: Any, descriptor: Any) -> Any:
@@ -366,13 +366,13 @@ def _delete_field(obj: Any, descriptor: Any) -> None:
 
 def instance_dict(rec: Recording, obj: Any) -> dict[str, Any] | None:
     key = id(obj), "__dict__"
-    if key in rec.memo:
-        return rec.memo[key]
+    if key in rec.fields:
+        return rec.fields[key]
     kind = type(obj)
     if issubclass(kind, threading.local):
         get = vars(threading.local)["__getattribute__"]
-        rec.memo[key] = rec.read("{1}({0}, '__dict__')", (rec.operand(obj), get), get(obj, "__dict__"), "{0}")
-        return rec.memo[key]
+        rec.fields[key] = rec.read("{1}({0}, '__dict__')", (rec.operand(obj), get), get(obj, "__dict__"), "{0}")
+        return rec.fields[key]
     if not kind.__dictoffset__:
         return None
     if id(obj) not in rec.outside and is_constant(obj):
@@ -388,7 +388,7 @@ def instance_dict(rec: Recording, obj: Any) -> dict[str, Any] | None:
         alias = namespace.get("__name__") if isinstance(obj, types.ModuleType) else None
         if alias and hasattr(ref := rec.outside[id(obj)], "alias"):
             ref.alias = alias
-        rec.memo[key] = rec.read(template, (rec.outside[id(obj)],), namespace, "{0}")
+        rec.fields[key] = rec.read(template, (rec.outside[id(obj)],), namespace, "{0}")
         if view := keyed_view(rec, namespace):
             view.label, view.lazy = "{0}.{1!s}", True
     return namespace
@@ -407,7 +407,7 @@ def behind_proxy(rec: Recording, obj: Any) -> Any:
 
 def lookup(rec: Recording, cls: type, name: str, after: type | None = None) -> Any:
     """What `cls` or a base defines as `name`, or MISSING. With `after`, only the bases that follow it count."""
-    if after is None and (found := rec.lookups.get((id(cls), name), rec)) is not rec:
+    if after is None and (found := rec.cache.lookups.get((id(cls), name), rec)) is not rec:
         return found
     order = bases_of(rec, cls)
     found = MISSING
@@ -416,16 +416,14 @@ def lookup(rec: Recording, cls: type, name: str, after: type | None = None) -> A
         if found is not MISSING:
             break
     if after is None:
-        rec.lookups[id(cls), name] = found
+        rec.cache.lookups[id(cls), name] = found
     return found
 
 
 def bases_of(rec: Recording, cls: type) -> tuple[type, ...]:
     order = _MRO.__get__(cls)
-    if (id(cls), "bases") not in rec.memo:
-        rec.memo[id(cls), "bases"] = cls
-        if _can_change(cls):
-            rec.expect("{0}.__mro__", (rec.operand(cls),), rec.operand(order), "the bases of {0}", "==")
+    if rec.cache.is_first(cls, "bases") and _can_change(cls):
+        rec.expect("{0}.__mro__", (rec.operand(cls),), rec.operand(order), "the bases of {0}", "==")
     return order
 
 

@@ -77,8 +77,8 @@ def pinned(rec: Recording, value: Any) -> Any:
 def derive(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The rule for a pure function."""
     key = (id(function), *map(id, args)) if not kwargs and all(type(arg) in SCALARS for arg in args) else None
-    if key in rec.memo:
-        return rec.memo[key][0]
+    if key and key in rec.cache.results:
+        return rec.cache.results[key][0]
     symbols: list[Symbol] = []
     try:
         args = tuple([data(rec, arg, symbols) for arg in args])
@@ -103,7 +103,7 @@ def derive(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     except Fresh:
         _pin_all(rec, symbols)
     if key and (type(value) in SCALARS or is_constant(value)):  # each call makes a list of its own
-        rec.memo[key] = value, args
+        rec.cache.results[key] = value, args
     return value
 
 
@@ -172,11 +172,11 @@ def _exclude_errors(rec: Recording, function: Any, args: tuple[Any, ...], symbol
 
 def identity_of(rec: Recording, _: Any, obj: Any) -> int:
     """The rule for `id`."""
-    if (id(obj), "id") not in rec.memo:
+    if id(obj) not in rec.id_symbols:
         if id(obj) in rec.outside:
             rec.distinct.add(type(obj))
-        rec.memo[id(obj), "id"] = rec.symbol(id(obj), call=(id, (obj,), {}))
-    return rec.memo[id(obj), "id"]
+        rec.id_symbols[id(obj)] = rec.symbol(id(obj), call=(id, (obj,), {}))
+    return rec.id_symbols[id(obj)]
 
 
 def query(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -189,15 +189,15 @@ def query(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     except Fresh:
         raise Break(f"{name_of(function)} is passed an object made in the same call") from None
     key = ("query", *kwargs, *(each if type(each) in (str, int) else id(each) for each in operands))
-    if key not in rec.memo:
+    if key not in rec.cache.results:
         try:
             value = rec.native(function, *args, **kwargs)
         except Raised as raised:
             template = call_template(len(args) + 1, list(kwargs))
             rec.expect(template, (_error_of, *operands), rec.operand(type(raised.error)), "the error from {1}")
             raise
-        rec.memo[key] = rec.read(call_template(len(args), list(kwargs)), operands, value), operands
-    return rec.memo[key][0]
+        rec.cache.results[key] = rec.read(call_template(len(args), list(kwargs)), operands, value), operands
+    return rec.cache.results[key][0]
 
 
 def _error_of(function: Any, /, *args: Any, **kwargs: Any) -> type | None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+from lockstep.capture.cache import Cache
 from lockstep.capture.interpreter.decode import Code
 from lockstep.capture.interpreter.frames import COLLECTED, FUNCTION, Frame, user_location, without_own_frames
 from lockstep.capture.interpreter.machine import Generator, Machine, Raised
@@ -61,8 +62,14 @@ class Recording(Machine):
         self.last_outputs: list[Output] = []  # those with no handler around them and no tensor work after them
         self.held: Hold | None = None
         self.views: dict[int, Any] = {}  # what is known of each outside container
-        self.memo: dict[Any, Any] = {}  # results that hold until the recording itself changes them
-        self.lookups: dict[tuple[Any, ...], Any] = {}  # in classes, until one is written to
+        self.fields: dict[tuple[int, Any], Any] = {}  # an outside object's slots and `__dict__`, as read or written
+        self.varying_items: dict[tuple[int, int], Any] = {}  # read from an outside container with a symbol as the key
+        self.id_symbols: dict[int, int] = {}  # the result of `id()` for each object
+        self.sums: dict[int, tuple[Any, Any, Any]] = {}  # the operator and operands of a symbol made by `+` or `-`
+        self.random_copies: dict[int, Ref] = {}  # the copy of each `random.Random` that the guards draw from
+        self.context_sets: dict[int, list[Effect]] = {}  # each context variable's `set` calls that have not been reset
+        self.context_resets: set[int] = set()  # the variables that were reset to a value from before the segment
+        self.cache = Cache()
         self.distinct: set[type] = set()  # outside objects of these types must not turn out to be the same
         self.objects: list[Any] = []  # keeps every `id` above valid
         self.spent: list[Any] = []  # native handles that have done their job, and are rebuilt as None
@@ -76,6 +83,7 @@ class Recording(Machine):
         self._calls_left = MOST_CALLS
         self._collected = Generator.collected
         self._unstable_lines = policy.lines(Kind.UNSTABLE_VALUE)
+        self._stale_reads: set[Location | None] = set()  # the lines that read a value which other code has changed
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
         handler = RULES.get(id(function)) or TYPE_RULES.get(type(function)) or TYPE_RULES[object]
@@ -158,7 +166,7 @@ class Recording(Machine):
     def set_context(self, error: BaseException, context: BaseException | None) -> None:
         self.write(BaseException.__setattr__, error, "__context__", context)
         if id(error) in self.outside:
-            self.memo[id(error), vars(BaseException)["__context__"]] = context
+            self.fields[id(error), vars(BaseException)["__context__"]] = context
 
     def value_of(self, stop: StopIteration) -> Any:
         return self.read("{0}.value", (self.outside[id(stop)],), stop.value) if id(stop) in self.outside else stop.value
@@ -215,10 +223,10 @@ class Recording(Machine):
         kind = type(known)
         copied = kind is tuple or (kind in SCALARS and kind is type(actual) and (known == actual or known != known))
         if known is not actual and not (copied and kind is type(actual)):
-            if (hint := self.hint(Kind.UNSTABLE_VALUE)) in self.memo:
+            if (hint := self.hint(Kind.UNSTABLE_VALUE)).where in self._stale_reads:
                 self.abandon(reason := "what this line reads was changed by other code during the call", hint)
                 raise Break(reason)
-            self.memo[hint] = True
+            self._stale_reads.add(hint.where)
 
     def track(self, ref: Ref, value: Any) -> Any:
         kind = type(value)
@@ -249,8 +257,8 @@ class Recording(Machine):
             known = self.outside.setdefault(id(value), value)
             if known is value:
                 self.objects.append(value)
-            elif (id(value), "fixed") not in self.memo:
-                self.memo[id(value), "fixed"] = self.expect("{0}", (known,), value)  # type: ignore[func-returns-value]
+            elif self.cache.is_first(value, "identity"):
+                self.expect("{0}", (known,), value)
         return value
 
     def fix(self, value: Any) -> None:
@@ -375,20 +383,18 @@ class Recording(Machine):
 
     def increment(self, old: Any, new: Any, get: Any, put: Any) -> tuple[Any, ...] | None:
         """If `new` is `old` plus or minus something, the arguments with which `adjust` can write it."""
-        function, left, right = self.memo.get((id(new), "sum"), (None, None, None))
+        function, left, right = self.sums.get(id(new), (None, None, None))
         return (self.fixed(get), self.fixed(put), function, right) if function and left is old else None
 
     def namespace_of(self, function: FunctionType) -> dict[str, Any]:
-        key = id(function), "__globals__"
-        if id(function) in self.outside and key not in self.memo:
-            self.memo[key] = self.read("{0}.__globals__", (self.outside[id(function)],), function.__globals__)
+        if id(function) in self.outside and self.cache.is_first(function, "globals"):
+            self.read("{0}.__globals__", (self.outside[id(function)],), function.__globals__)
         return function.__globals__
 
     def unwrap(self, view: Any) -> Any:
         """The mapping behind a dict view or a mapping proxy."""
-        key = id(view), "underlying"
-        if id(view) in self.outside and key not in self.memo:
-            self.memo[key] = self.read("underlying({0})", (self.outside[id(view)],), underlying(view), "{0}")
+        if id(view) in self.outside and self.cache.is_first(view, "mapping"):
+            self.read("underlying({0})", (self.outside[id(view)],), underlying(view), "{0}")
         return underlying(view)
 
     def obstacle(self) -> str | None:

@@ -100,10 +100,13 @@ def _is_data_descriptor(rec: Recording, found: Any) -> bool:
 
 def _of_instance(rec: Recording, obj: Any, name: str) -> Any:
     key = id(type(obj)), name, "instance"
-    if key not in rec.lookups:
+    if key not in rec.cache.lookups:
         found = lookup(rec, type(obj), name)
-        rec.lookups[key] = found, _is_data_descriptor(rec, found) and lookup(rec, type(found), "__get__") is not MISSING
-    found, overrides = rec.lookups[key]
+        rec.cache.lookups[key] = (
+            found,
+            _is_data_descriptor(rec, found) and lookup(rec, type(found), "__get__") is not MISSING,
+        )
+    found, overrides = rec.cache.lookups[key]
     if overrides and name == "__dict__" and type(found) in _FIELDS:
         return instance_dict(rec, obj)
     if not overrides and not rec.has_no_attributes(obj):
@@ -122,7 +125,7 @@ def _of_module(rec: Recording, module: Any, name: str) -> Any:
 
 def _of_class(rec: Recording, cls: type, name: str) -> Any:
     meta = lookup(rec, type(cls), name)
-    if (id(cls), name) in rec.lookups and name in vars(cls):
+    if (id(cls), name) in rec.cache.lookups and name in vars(cls):
         class_entry(rec, cls, name)  # which notices a change by another thread
     if not _is_data_descriptor(rec, meta) and (found := lookup(rec, cls, name)) is not MISSING:
         return bind(rec, found, MISSING, cls)
@@ -288,7 +291,7 @@ def _set_on_class(rec: Recording, setter: Any, cls: type, name: str, value: Any 
     rec.changed[id(cls)] = rec.operand(cls)
     view.entry = keys if view.entry is None else view.entry
     view.known[name] = value
-    rec.lookups.clear()
+    rec.cache.lookups.clear()
     return None
 
 

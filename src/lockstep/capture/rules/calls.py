@@ -49,10 +49,9 @@ def _find(function: Any) -> Rule | None:
 
 
 def _find_once(rec: Recording, function: Any) -> Rule | None:
-    key = id(function), "rule"
-    if key not in rec.memo:
-        rec.memo[key] = _find(function), function
-    return rec.memo[key][0]
+    if id(function) not in rec.cache.rules:
+        rec.cache.rules[id(function)] = _find(function), function
+    return rec.cache.rules[id(function)][0]
 
 
 @type_rule(types.FunctionType)

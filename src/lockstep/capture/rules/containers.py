@@ -77,10 +77,10 @@ def _length(rec: Recording, method: Any, sequence: Any) -> int:
             rec.confirm(length, method(sequence))
         return length
     rec.confirm(view.length + len(view.appended), method(sequence))
-    key = id(sequence), "len"
-    if key not in rec.memo:
-        rec.memo[key] = rec.symbol(view.length, ref=rec.bind("list.__len__({0})", (view.ref,), "len({0})"))
-    return derive(rec, operator.add, rec.memo[key], len(view.appended)) if view.appended else rec.memo[key]
+    key, lengths = id(sequence), rec.cache.lengths
+    if key not in lengths:
+        lengths[key] = rec.symbol(view.length, ref=rec.bind("list.__len__({0})", (view.ref,), "len({0})"))
+    return derive(rec, operator.add, lengths[key], len(view.appended)) if view.appended else lengths[key]
 
 
 @rule(*methods(_SEQUENCES, "__getitem__"))

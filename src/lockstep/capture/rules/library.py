@@ -30,7 +30,7 @@ from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.output import Output
 from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.pure import data, derive, pinned, query
-from lockstep.capture.recording import Effect, Recording
+from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break, methods, name_of, redirect, rule, type_rule
 from lockstep.capture.steps import call_template
 from lockstep.capture.values import is_constant
@@ -74,9 +74,8 @@ def _print(rec: Recording, _: Any, *values: Any, file: Any = None, **options: An
     if id(file) not in rec.outside and file is not None:
         raise Break("it prints to an object made in the same call")
     _refuse_if_caught(rec, rec.frames)
-    if file is not None and (id(file), "condition") not in rec.memo:
-        rec.memo[id(file), "condition"] = condition = _condition_of(file)
-        rec.expect("{1}({0})", (rec.outside[id(file)], _condition_of), condition, "the file {0}", "==")
+    if file is not None and rec.cache.is_first(file, "condition"):
+        rec.expect("{1}({0})", (rec.outside[id(file)], _condition_of), _condition_of(file), "the file {0}", "==")
     return emit(rec, print, *values, file=file, **data(rec, options, []))
 
 
@@ -119,8 +118,7 @@ def _filters_that_decide_errors() -> list[Any]:
 @rule(warnings.warn)
 def _warn(rec: Recording, warn: Any, /, *args: Any, **kwargs: Any) -> None:
     deciding = _filters_that_decide_errors
-    if (deciding, "guarded") not in rec.memo:
-        rec.memo[deciding, "guarded"] = True
+    if rec.cache.is_first(deciding, "guard"):
         rec.expect("{0}()", (deciding,), deciding(), "the filters that make warnings errors", "==")
     emit(rec, warn, *data(rec, args, []), **data(rec, kwargs, []))
 
@@ -215,10 +213,10 @@ def _draw(rec: Recording, method: Any, source: Any, /, *args: Any, **kwargs: Any
     if type(source) is not random.Random or id(source) not in rec.outside or hint in rec.policy.hints:
         raise Break(f"it draws from a {type(source).__name__}, and what follows depends on the result")
     args, kwargs = pinned(rec, args), pinned(rec, kwargs)
-    if (id(source), "draws") not in rec.memo:
-        rec.memo[id(source), "draws"] = rec.bind("{1}({0})", (rec.outside[id(source)], _clone), "{0}")
+    if id(source) not in rec.random_copies:
+        rec.random_copies[id(source)] = rec.bind("{1}({0})", (rec.outside[id(source)], _clone), "{0}")
     value = rec.write(method, source, *args, **kwargs)
-    operands = method, rec.memo[id(source), "draws"], *args, *kwargs.values()
+    operands = method, rec.random_copies[id(source)], *args, *kwargs.values()
     rec.script.fallback_hint = hint
     return rec.read(call_template(len(args) + 1, list(kwargs)), operands, value, f"{{1}}.{method.__name__}()")
 
@@ -254,10 +252,9 @@ def _current(variable: contextvars.ContextVar[Any]) -> Any:
 
 @rule(contextvars.ContextVar.get)
 def _get_context(rec: Recording, get: Any, variable: Any, *default: Any) -> Any:
-    """The memo holds the tokens and values that the segment has set and not reset."""
-    if stack := rec.memo.get((id(variable), "set")):
+    if stack := rec.context_sets.get(id(variable)):
         return stack[-1].args[1]
-    if (id(variable), "reset") in rec.memo:
+    if id(variable) in rec.context_resets:
         raise Break("a context variable is read after being reset to a value from before a break")
     value = query(rec, rec.fixed(_current), variable)
     if value is not MISSING:
@@ -269,17 +266,18 @@ def _get_context(rec: Recording, get: Any, variable: Any, *default: Any) -> Any:
 def _set_context(rec: Recording, method: Any, variable: Any, value: Any) -> Any:
     token = rec.write(method, variable, value)
     rec.effects[-1].result = token
-    rec.memo.setdefault((id(variable), "set"), []).append(rec.effects[-1])
+    rec.context_sets.setdefault(id(variable), []).append(rec.effects[-1])
     return token
 
 
 @rule(contextvars.ContextVar.reset)
 def _reset_context(rec: Recording, method: Any, variable: Any, token: Any) -> None:
-    stack: list[Effect] = rec.memo.get((id(variable), "set"), [])
+    stack = rec.context_sets.get(id(variable))
     if stack and stack[-1].result is token:
         rec.native(method, variable, token)
         rec.effects.remove(stack.pop())  # so the value need not be rebuilt
     elif id(token) in rec.outside and not stack:
-        rec.memo[id(variable), "reset"] = rec.write(method, variable, token)
+        rec.write(method, variable, token)
+        rec.context_resets.add(id(variable))
     else:
         raise Break("a context variable is reset out of order")

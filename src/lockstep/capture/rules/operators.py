@@ -44,7 +44,7 @@ def _binary_rule(name: str, reflected: str, in_place: str | None, symbol: str, c
         if (is_plain(left) and is_plain(right)) or (first is str and name == "__mod__"):
             result = derive(rec, function, left, right)
             if name in ("__add__", "__sub__") and id(left) in rec.symbols and id(result) in rec.symbols:
-                rec.memo[id(result), "sum"] = function, left, right  # for `Recording.increment`
+                rec.sums[id(result)] = function, left, right
             return result
         if first in ARRAYS and (second in ARRAYS or second in (int, float, bool)):
             own = in_place if in_place and lookup(rec, first, in_place) is not MISSING else name

@@ -27,9 +27,8 @@ def _backward(rec: TensorRecording, backward: Any, tensors: Any, *args: Any, **k
     for leaf in _leaves(rec, tensors):
         rec.entry_grad(leaf)
     record(rec, backward, tensors, *args, **kwargs)
-    key = rec.where(), "rounds"
-    rec.memo[key] = rec.memo.get(key, 0) + 1
-    if rec.memo[key] == _MOST_ROUNDS and rec.policy.may_break and Hint(Kind.TRAINING_LOOP) not in rec.policy.hints:
+    rounds = rec.backward_calls[rec.where()] = rec.backward_calls.get(rec.where(), 0) + 1
+    if rounds == _MOST_ROUNDS and rec.policy.may_break and Hint(Kind.TRAINING_LOOP) not in rec.policy.hints:
         rec.abandon("each round of this loop is a training step, and is compiled on its own", Hint(Kind.TRAINING_LOOP))
 
 

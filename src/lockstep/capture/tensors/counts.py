@@ -26,9 +26,9 @@ _FEWEST_COUNTS = 64
 def _step_count(rec: TensorRecording, function: Any, count: Any) -> Any:
     if type(count) is not torch.Tensor or count.numel() != 1:
         return call_function(rec, function, count)
-    if (id(count), "peers") not in rec.memo:
+    if id(count) not in rec.shared_counts:
         _find_peers(rec, count)
-    value, first = rec.item(count), rec.memo[id(count), "peers"]
+    value, first = rec.item(count), rec.shared_counts[id(count)]
     if first is None or (first and value != first[0]):
         return value
     if not first:
@@ -47,4 +47,4 @@ def _find_peers(rec: TensorRecording, count: torch.Tensor) -> None:
     plain = len(peers) >= _FEWEST_COUNTS and all(type(each) is torch.Tensor and each.is_cpu for each in peers)
     safe = plain and rec.hint(Kind.TENSOR_BRANCH) not in rec.policy.hints and guarded_job(rec) is None
     alike = safe and len({each.item() for each in peers if each is not count}) == 1
-    rec.memo.update(dict.fromkeys(((id(each), "peers") for each in peers), [] if alike else None))
+    rec.shared_counts.update(dict.fromkeys(map(id, peers), [] if alike else None))

@@ -82,8 +82,8 @@ def _nest(rec: TensorRecording, function: Any) -> int:
 def _clear_cache(rec: TensorRecording, clear: Any) -> None:
     if rec.nodes:
         rec.add_call(clear, (), {}, None)
-    if (clear, "deferred") not in rec.memo:  # eager code from before the segment may have filled the real cache
-        rec.memo[clear, "deferred"] = rec.defer(clear)
+    if rec.cache.is_first(clear, "effect"):  # eager code from before the segment may have filled the real cache
+        rec.defer(clear)
     clear()
 
 
@@ -111,16 +111,16 @@ def _enter_inference(rec: TensorRecording, enter: Any, guard: Any) -> None:
     if _effect_of(rec, guard) is None:
         raise Break("it enters an inference mode made before a break")
     enter(guard)
-    rec.memo[id(guard), "entered"] = rec.defer(enter, guard), rec.settings[(torch.is_grad_enabled,)]
+    rec.inference_modes[id(guard)] = rec.defer(enter, guard), rec.settings[(torch.is_grad_enabled,)]
     rec.settings[(torch.is_grad_enabled,)] = torch.is_grad_enabled()
     rec.current_mode = None
 
 
 @rule(vars(torch_private.InferenceMode)["__exit__"].__func__)
 def _exit_inference(rec: TensorRecording, leave: Any, guard: Any, *error: Any) -> None:
-    if (id(guard), "entered") not in rec.memo:
+    if id(guard) not in rec.inference_modes:
         raise Break("it leaves an inference mode that was entered before a break")
-    entered, rec.settings[(torch.is_grad_enabled,)] = rec.memo.pop((id(guard), "entered"))
+    entered, rec.settings[(torch.is_grad_enabled,)] = rec.inference_modes.pop(id(guard))
     rec.effects = [effect for effect in rec.effects if effect is not entered and effect.result is not guard]
     rec.spent.append(guard)
     leave(guard, *error)

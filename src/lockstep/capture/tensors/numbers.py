@@ -33,6 +33,8 @@ class NumberRecording(Recording):
         self.ids = count()
         self.numbers: dict[NumberVar, Ref] = {}
         self.sizes: set[NumberVar] = set()  # computed only from sizes and constants
+        self._as_number: dict[int, NumberVar | float | None] = {}  # what stands for each symbol in the trace
+        self._as_size: dict[int, NumberVar | float] = {}  # the same, where it is used as a size
         self._recipes: dict[NumberVar, tuple[Any, Sequence[Any]]] = {}  # for those that also use numbers from outside
 
     def here(self) -> Location:
@@ -53,9 +55,9 @@ class NumberRecording(Recording):
         symbol = self.varying(value)
         if symbol is None or symbol.var is not None:
             return symbol.var if symbol else value if type(value) in NUMBERS else None
-        if (id(value), "number") not in self.memo:
-            self.memo[id(value), "number"] = self._compute(symbol) if type(value) in NUMBERS else None
-        return self.memo[id(value), "number"]
+        if id(value) not in self._as_number:
+            self._as_number[id(value)] = self._compute(symbol) if type(value) in NUMBERS else None
+        return self._as_number[id(value)]
 
     def _compute(self, symbol: Symbol) -> Any:
         if symbol.ref is not None:
@@ -135,14 +137,14 @@ class NumberRecording(Recording):
             return size
         if symbol is None or symbol.ref is not None or type(value) not in NUMBERS or not self._needs_no_data(value):
             return self.pin(value) + 0 if type(value) is int else self.pin(value)
-        if (id(value), "size") not in self.memo:
+        if id(value) not in self._as_size:
             function, args = symbol.call[:2] if symbol.call else self._recipes[symbol.var]
             if function in (min, max):
                 size = self.size_or_constant(self._choose(function, args[0]))
             else:
                 size = self._add_arithmetic(_NAMES[function], tuple(map(self.size_or_constant, args)), value)
-            self.memo[id(value), "size"] = size
-        return self.memo[id(value), "size"]
+            self._as_size[id(value)] = size
+        return self._as_size[id(value)]
 
     def size_equal_to(self, symbol: Symbol) -> NumberVar | None:
         """A varying size that a number from outside has been checked to equal."""

@@ -276,7 +276,7 @@ def _get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> A
     if name == "data":
         data = record(rec, tensor_state.get_attribute, rec.new_data.get(id(tensor), tensor), name)
         if rec.knows(data):
-            rec.memo[rec.variable(data), "is the data of"] = var
+            rec.data_owners[rec.variable(data)] = var
         return data
     if name in _TENSOR_FIELDS:
         return record(rec, tensor_state.get_attribute, tensor, name)
@@ -327,7 +327,7 @@ def _set_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor, valu
 def _set_data(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor, value: torch.Tensor) -> None:
     """`p.data -= x` sets what is there already. Other data is put in place by an effect, after the program."""
     var, new = rec.variable(tensor, for_values=False), rec.variable(value)
-    if rec.memo.get((new, "is the data of")) is var and value.is_set_to(tensor) and id(tensor) not in rec.new_data:
+    if rec.data_owners.get(new) is var and value.is_set_to(tensor) and id(tensor) not in rec.new_data:
         return
     if id(tensor) not in rec.outside or not tensor.is_leaf or not rec.varying_tensors.isdisjoint((var, new)):
         raise Break("it sets the data of a tensor that it computed, or whose size varies")

@@ -15,6 +15,7 @@ from lockstep.capture.interpreter.decode import Code
 from lockstep.capture.interpreter.frames import FUNCTION, Frame, user_location
 from lockstep.capture.policy import Hint, Kind, Policy
 from lockstep.capture.pure import derive
+from lockstep.capture.recording import Effect
 from lockstep.capture.registry import Break, name_of
 from lockstep.capture.steps import EACH, Ref, Step, call_template
 from lockstep.capture.tensors.graph import InputGuard, TraceGraph, any_has, dynamic_dim
@@ -22,6 +23,7 @@ from lockstep.capture.tensors.job import guarded_job
 from lockstep.capture.tensors.leaves import any_accumulator_has_hooks
 from lockstep.capture.tensors.numbers import NumberRecording
 from lockstep.capture.values import Symbol
+from lockstep.errors import Location
 from lockstep.torch_private import is_ordinary
 from lockstep.trace.ir import (
     Backend,
@@ -57,6 +59,10 @@ class TensorRecording(NumberRecording):
         self.outputs: list[Any] = []
         self.needs_backward: Hint | None = None  # where an input began to require grad, if no backward has followed
         self.scalar_state: list[list[Any]] = []  # the lists into which optimizers gather step counts and the like
+        self.shared_counts: dict[int, list[float] | None] = {}  # for each of those, the first value read from its list
+        self.backward_calls: dict[Location | None, int] = {}  # how many each line has made
+        self.inference_modes: dict[int, tuple[Effect, bool]] = {}  # each open one's entry, and the grad mode before it
+        self.data_owners: dict[TensorVar, TensorVar] = {}  # from `x.data` to `x`
         self.earlier_nodes: set[Any] = set()  # of autograd, built before the segment
         self.unhooked: dict[int, Ref] = {}
         self.bare: dict[int, Ref] = {}
@@ -238,7 +244,7 @@ class TensorRecording(NumberRecording):
         return issubclass(type(value), torch.Tensor)
 
     def has_no_attributes(self, value: Any) -> bool:
-        if type(value) not in TENSORS or (id(value), "__dict__") in self.memo or any_has("__dict__")([value]):
+        if type(value) not in TENSORS or (id(value), "__dict__") in self.fields or any_has("__dict__")([value]):
             return False
         if id(value) in self.outside:
             self.bare[id(value)] = self.outside[id(value)]
