@@ -48,10 +48,6 @@ def call_method(obj: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(obj, name)(*args, **kwargs)
 
 
-def discard_result(function: Any, /, *args: Any) -> None:
-    function(*args)
-
-
 def get_attribute(obj: Any, name: str, default: Any) -> Any:
     try:
         try:
@@ -554,3 +550,8 @@ def match_class(subject: Any, cls: Any, names: tuple[str, ...], positional: int)
         if values[-1] is NotImplemented:
             return None
     return tuple(values)
+
+
+def count_and_call(obj: Any, counter: str, method: str, argument: Any) -> None:
+    setattr(obj, counter, getattr(obj, counter) + 1)
+    getattr(obj, method)(argument)
