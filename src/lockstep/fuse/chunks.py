@@ -13,6 +13,7 @@ import torch
 
 from lockstep.fuse.commit import overwrites
 from lockstep.fuse.ir import Instruction, Kernel, Launch
+from lockstep.graph import uses
 from lockstep.graph.ir import Graph, Live, Node, Value, View
 from lockstep.graph.loops import Matmul, with_views
 from lockstep.graph.sizes import Size, hint, variable
@@ -101,8 +102,7 @@ def _chunked(graph: Graph, maker: Matmul, live: Live, count: int) -> Graph | Non
             else:
                 bands = range(*(node.bands * edge // count for edge in (number, number + 1)))
                 nodes.append(_launch_part(node, part, start, bands, small))
-    replaced: dict[Node, Sequence[Node]] = {**dict.fromkeys(members, ()), members[1]: nodes}
-    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))
+    return uses.spliced(graph, {**dict.fromkeys(members, ()), members[1]: nodes})
 
 
 def _rest(rows: int, start: int, most: int) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from lockstep.fuse.ir import Launch
-from lockstep.graph import layout
+from lockstep.graph import layout, uses
 from lockstep.graph.ir import Graph, Node, Op, Value
 from lockstep.graph.loops import STORE, Check, Const, Expr, Gather, Loop, Scatter, takes
 
@@ -120,7 +120,7 @@ def writable_in_place(graph: Graph, nodes: Sequence[Node]) -> set[Value]:
     """The inputs whose new contents can be computed straight into their own memory."""
     commit = commit_point(nodes)
     defined = {value: position for position, node in enumerate(nodes) for value in node.defines}
-    last_read = {value: position for position, node in enumerate(nodes) for value in node.reads}
+    last_read = uses.last_reads(nodes)
     writable = set(versions(replace(graph, nodes=tuple(nodes))).values())
     for target, final in graph.updates.items():
         position = defined.get(final, -1)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import replace
 
 import torch
 
 from lockstep.fuse.ir import Instruction, Launch
+from lockstep.graph import uses
 from lockstep.graph.ir import Graph, Node, Value
 from lockstep.graph.loops import Attention, Bernoulli
 from lockstep.graph.sizes import quotient
@@ -17,11 +17,9 @@ _SLACK = 16  # bytes, because bits are read and written a word at a time
 
 def pack_masks(graph: Graph) -> Graph:
     masks = {node.result for node in graph.nodes if isinstance(node, Bernoulli)} - graph.escaping
-    readers: dict[Value, list[Node]] = defaultdict(list)
-    for node in graph.nodes if masks else ():
-        for value in masks.intersection(node.reads):
-            readers[value].append(node)
-    packed = {mask: _bits_for(mask) for mask, nodes in readers.items() if all(_reads_bits(n, mask) for n in nodes)}
+    readers = uses.readers(graph.nodes) if masks else {}
+    masks &= readers.keys()
+    packed = {mask: _bits_for(mask) for mask in masks if all(_reads_bits(node, mask) for node in readers[mask])}
     return replace(graph, nodes=tuple(_repacked(node, packed) for node in graph.nodes)) if packed else graph
 
 

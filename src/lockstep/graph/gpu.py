@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
 from lockstep.errors import Location
-from lockstep.graph.ir import Op, Scalar, Value, View, mapped, operands
+from lockstep.graph.ir import Op, Value, View, operands
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -61,15 +59,3 @@ def views(node: Op) -> list[View]:
     """Every tensor that a call reads, returns or writes."""
     given = [part for part in operands((node.args, tuple(node.kwargs.values()))) if type(part) is View]
     return [*given, *(view for view in (*node.results, *node.updates) if view is not None)]
-
-
-def with_values(node: Op, others: Mapping[Value, Value]) -> Op:
-    """The call, reading `others` in place of the values that they stand for."""
-    if others.keys().isdisjoint(node.reads):
-        return node
-
-    def renamed(part: Any) -> Any:
-        return part._replace(value=others.get(part.value, part.value)) if type(part) in (View, Scalar) else part
-
-    kwargs = {name: mapped(part, renamed) for name, part in node.kwargs.items()}
-    return replace(node, args=mapped(node.args, renamed), kwargs=kwargs)

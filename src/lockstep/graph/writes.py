@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.graph import layout, schema
+from lockstep.graph import layout, schema, uses
 from lockstep.graph.ir import Graph, Op, Value, View
 
 _SELECTIVE = frozenset(
@@ -44,7 +44,7 @@ class Write(NamedTuple):
 
 def partial_writes(graph: Graph) -> dict[Value, list[Write]]:
     """For each input that nothing writes as a whole, its writes in order."""
-    makers = {value: node for node in graph.nodes for value in node.defines} if graph.updates else {}
+    makers = uses.definers(graph.nodes) if graph.updates else {}
     found = {}
     for target, value in graph.updates.items():
         writes = []

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 
-from lockstep.graph import layout
+from lockstep.graph import layout, uses
 from lockstep.graph.ir import Graph, Node, Value, View
 from lockstep.graph.loops import STORE, Apply, Expr, Loop, Matmul, taken_values
 
 
 def accumulate_products(graph: Graph) -> Graph:
-    readers = Counter(value for node in graph.nodes for value in node.reads)
+    readers = uses.readers(graph.nodes)
     escaping, taken, products = graph.escaping, taken_values(graph), dict[Value, Matmul]()
 
     def only_use(expr: Expr) -> Matmul | None:
-        alone = type(expr) is View and expr.value not in escaping and readers[expr.value] == 1
+        alone = type(expr) is View and expr.value not in escaping and len(readers[expr.value]) == 1
         return products.get(expr.value) if alone and isinstance(expr, View) and layout.is_sequential(expr) else None
 
     nodes: list[Node] = []

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any, cast
 
 from lockstep.errors import Unsupported
-from lockstep.graph import layout, schema
+from lockstep.graph import layout, schema, uses
 from lockstep.graph.ir import Graph, Live, Node, Op, Require, Scalar, Value, View
-from lockstep.graph.loops import POSITION, STORE, Apply, Attention, Check, Loop, Matmul, with_views
+from lockstep.graph.loops import POSITION, STORE, Apply, Attention, Check, Loop, Matmul
 from lockstep.graph.sizes import Undecided, hint
 from lockstep.graph.writes import Write, partial_writes
 from lockstep.passes.emitter import BASIC, Abilities, Emitter
@@ -23,24 +23,24 @@ def decompose(graph: Graph, keep: Collection[str] = (), abilities: Abilities = B
     """`keep` names operators that must stay library calls."""
     state = _Decomposition(graph, abilities)
     for node in graph.nodes:
-        if isinstance(node, Require):
-            view = state.rename(node.condition)
-            state.nodes.append(Loop(Check(node.failure), view.numel, (layout.walk(view),), None, node.where))
-            continue
-        if not isinstance(node, Op):
-            state.nodes.append(with_views(node, state.rename) if isinstance(node, Attention) else node)
-            continue
         if write := state.writes.get(node):
             if node is write.first:
                 state.write(write)
             continue
-        node = state.renamed(node)
+        if isinstance(node, Op | Require | Attention):
+            node = uses.with_values(node, state.same)
+        if isinstance(node, Require):
+            node = Loop(Check(node.failure), node.condition.numel, (layout.walk(node.condition),), None, node.where)
+        if not isinstance(node, Op):
+            state.nodes.append(node)
+            continue
         if schema.name_of(node.op) in keep or not state.expand(node):
             if node.live:
                 raise Unsupported(f"{node.op} would run on rows that were skipped", node.where)
             state.nodes.append(node)
     updates = {target: state.same.get(value, value) for target, value in graph.updates.items()}
-    return replace(graph, nodes=tuple(state.nodes), updates=updates, outputs=state.rename(graph.outputs))
+    outputs = uses.renamed(graph.outputs, lambda value: state.same.get(value, value))
+    return replace(graph, nodes=tuple(state.nodes), updates=updates, outputs=outputs)
 
 
 class _Decomposition:
@@ -54,7 +54,7 @@ class _Decomposition:
         writes = [write for chain in chains if self._suits(chain) for write in chain]
         self.writes: dict[Node, Write] = {node: write for write in writes for node in (write.first, write.last)}
         self.overwritten = {write.target.value for write in writes}  # nothing is an alias of these
-        self.last_reader = {value: node for node in graph.nodes for value in node.reads} if writes else {}
+        self.readers = uses.readers(graph.nodes) if writes else {}
 
     def _suits(self, chain: list[Write]) -> bool:
         """Whether an input's writes can all be scatters into its own memory. Otherwise all of it is written back."""
@@ -84,23 +84,12 @@ class _Decomposition:
 
     def write(self, write: Write) -> None:
         old = write.target.value
-        nodes = self._scatters(write, self.renamed(write.first))
+        nodes = self._scatters(write, uses.with_values(write.first, self.same))
         assert nodes is not None
-        if self.last_reader[old] is not write.last:  # an earlier pass has delayed a reader
+        if self.readers[old][-1] is not write.last:  # an earlier pass has delayed a reader
             self.same[old] = copy = Value(old.dtype, old.size)
             self.nodes.append(Loop(STORE, old.size, (layout.walk(old.flat()),), copy, write.first.where))
         self.nodes += [*nodes[:-1], replace(cast(Loop, nodes[-1]), result=write.result)]
-
-    def renamed(self, node: Op) -> Op:
-        if self.same.keys().isdisjoint(node.reads):
-            return node
-        return replace(node, args=self.rename(node.args), kwargs={k: self.rename(v) for k, v in node.kwargs.items()})
-
-    def rename(self, part: Any) -> Any:
-        kind = type(part)
-        if kind is View or kind is Scalar:
-            return part._replace(value=self.same[part.value]) if part.value in self.same else part
-        return kind([self.rename(item) for item in part]) if kind is list or kind is tuple else part
 
     def expand(self, node: Op) -> bool:
         rule = rule_for(node)

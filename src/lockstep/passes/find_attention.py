@@ -6,13 +6,13 @@ scores are then never stored. It applies only where nothing else reads them, so 
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from lockstep.graph import layout, schema
+from lockstep.graph import layout, schema, uses
 from lockstep.graph.ir import Graph, Node, Op, Value, View
 from lockstep.graph.loops import Attention
 
@@ -60,18 +60,15 @@ def find_attention(graph: Graph, with_dropout: bool) -> Graph:
             continue
         if replaced.keys().isdisjoint(match.replacements) and (with_dropout or not match.noise):
             replaced |= match.replacements
-    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))
+    return uses.spliced(graph, replaced)
 
 
 class _Links:
     def __init__(self, graph: Graph) -> None:
         self.escaping = graph.escaping
         self.places = {node: place for place, node in enumerate(graph.nodes)}
-        self.makers: dict[Value, Any] = {value: node for node in graph.nodes for value in node.defines}
-        self.readers: dict[Value, list[Any]] = defaultdict(list)
-        for node in graph.nodes:
-            for value in dict.fromkeys(node.reads):
-                self.readers[value].append(node)
+        self.makers = uses.definers(graph.nodes)
+        self.readers: Mapping[Value, list[Any]] = uses.readers(graph.nodes)
 
     def maker(self, part: Any, *names: str) -> Any:
         """The operator whose result `part` is, element for element."""

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import cache
 
 import numpy as np
 import torch
 
-from lockstep.graph import layout, schema
+from lockstep.graph import layout, schema, uses
 from lockstep.graph.gpu import HostOp, Philox, views
-from lockstep.graph.ir import Graph, Node, Op, Require, Scalar, Value, View
+from lockstep.graph.ir import Graph, Node, Op, Value
 from lockstep.graph.loops import Loop, Scatter
 from lockstep.graph.sizes import quotient
 from lockstep.passes.emitter import Abilities
@@ -44,30 +44,15 @@ def forget_devices(graph: Graph, device: torch.device) -> Graph:
     So a copy between host and device is a plain copy, and arithmetic on step counts fuses like any other. Only a call
     that stays a library call needs to know what it had on the host.
     """
-    renamed: dict[Value, Value] = {}
+    moved = uses.renamed(graph, cache(lambda value: Value(value.dtype, value.size)))
 
-    def moved(part: Any) -> Any:
-        kind = type(part)
-        if kind is Value:
-            return renamed.get(part) or renamed.setdefault(part, Value(part.dtype, part.size))
-        if kind is View or kind is Scalar:
-            return part._replace(value=moved(part.value))
-        if kind is dict:
-            return {moved(key): moved(item) for key, item in part.items()}
-        return kind(map(moved, part)) if kind is list or kind is tuple else part
+    def marked(old: Node, new: Node) -> Node:
+        on_host = tuple(view.value.device != device for view in views(old)) if isinstance(old, Op) else ()
+        if isinstance(new, Op) and any(on_host):
+            return HostOp(new.op, new.args, new.kwargs, new.results, new.updates, new.where, on_host=on_host)
+        return new
 
-    def moved_node(node: Node) -> Node:
-        if isinstance(node, Require):
-            return replace(node, condition=moved(node.condition))
-        assert isinstance(node, Op)
-        parts: Any = (node.op, *moved((node.args, dict(node.kwargs), node.results, node.updates)), node.where)
-        on_host = tuple(view.value.device != device for view in views(node))
-        return replace(HostOp(*parts), on_host=on_host) if any(on_host) else Op(*parts)
-
-    tensors, numbers, constants, updates, outputs = moved(
-        (graph.tensors, graph.numbers, dict(graph.constants), dict(graph.updates), graph.outputs)
-    )
-    return Graph(tensors, numbers, constants, tuple(map(moved_node, graph.nodes)), updates, outputs)
+    return replace(moved, nodes=tuple(map(marked, graph.nodes, moved.nodes)))
 
 
 def open_operators(graph: Graph, draws: Callable[[torch.dtype], bool]) -> Graph:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.graph import layout, schema
+from lockstep.graph import layout, schema, uses
 from lockstep.graph.ir import Graph, Live, Node, Op, Value, View, mapped, operands
 from lockstep.graph.loops import Partition
 from lockstep.graph.sizes import Undecided, hint, quotient
@@ -135,10 +135,7 @@ class _Region:
         self.roles: dict[Op, Role] = {}
         self.vanishing: set[Value] = set()  # zero in every other row
         self.values: set[Value] = set()
-        self.readers: dict[Value, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            for value in node.reads:
-                self.readers[value].append(node)
+        self.readers = uses.readers(graph.nodes)
         self._follow_zeros()
         self._follow_demand()
 

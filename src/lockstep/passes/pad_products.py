@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from lockstep.errors import Location
-from lockstep.graph import layout
-from lockstep.graph.gpu import with_values
+from lockstep.graph import layout, uses
 from lockstep.graph.ir import Graph, Node, Op, Value, View
 from lockstep.graph.sizes import hint
 from lockstep.passes.rules import rule_for
@@ -43,7 +42,7 @@ def pad_products(graph: Graph) -> Graph:
             rewrite.product(node, shapes[node])
         else:
             fuses = isinstance(node, Op) and node.op not in _PRODUCTS and rule_for(node)
-            rewrite.nodes.append(with_values(node, rewrite.moved) if isinstance(node, Op) and fuses else node)
+            rewrite.nodes.append(uses.with_values(node, rewrite.moved) if fuses else node)
         for value in node.defines:
             if value in wanted and value not in escaping:
                 rewrite.move(*wanted[value][0])

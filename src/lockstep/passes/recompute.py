@@ -10,9 +10,10 @@ from dataclasses import replace
 from itertools import accumulate
 
 from lockstep.graph import loops
-from lockstep.graph.ir import Graph, Node, Value, View
+from lockstep.graph.ir import Graph, Node, Value
 from lockstep.graph.loops import STORE, Loop, Matmul
 from lockstep.graph.sizes import hint
+from lockstep.graph.uses import with_values
 
 _FEWEST_BYTES = 1 << 18
 _NEGLIGIBLE = 16  # an operand this many times smaller than the result may be kept for its sake
@@ -42,7 +43,7 @@ def recompute_operands(graph: Graph) -> Graph:
         kept.remove(value)
         again = Value(value.dtype, value.size)
         for place in later:
-            nodes[place][-1] = _reading(nodes[place][-1], value, again)
+            nodes[place][-1] = with_values(nodes[place][-1], {value: again})
         nodes[later[0]].insert(0, Loop(STORE, node.size, node.body, again, node.where, node.live))
     return replace(graph, nodes=tuple(node for each in nodes for node in each))
 
@@ -61,14 +62,3 @@ def _feeds_a_product(readers: list[Node]) -> bool:
     """Those that skip rows are left as they are, because `chunks` needs them to stay together."""
     plain = all(isinstance(node, Loop | Matmul) and node.live is None for node in readers)
     return plain and any(isinstance(node, Matmul) for node in readers)
-
-
-def _reading(node: Node, old: Value, new: Value) -> Node:
-    def renamed(view: View) -> View:
-        return view._replace(value=new) if view.value is old else view
-
-    if isinstance(node, Loop):
-        body = tuple(loops.rewrite(expr, renamed, renamed) for expr in node.body)
-        return Loop(node.action, node.size, body, node.result, node.where)
-    assert isinstance(node, Matmul)
-    return loops.with_views(node, renamed)

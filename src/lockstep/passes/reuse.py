@@ -9,8 +9,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from lockstep.graph import schema
-from lockstep.graph.gpu import with_values
+from lockstep.graph import schema, uses
 from lockstep.graph.ir import Graph, Node, Op, Scalar, Value, View
 from lockstep.passes.rules import rule_for
 from lockstep.passes.rules.registry import undefined
@@ -18,7 +17,7 @@ from lockstep.passes.rules.registry import undefined
 
 def reuse_results(graph: Graph) -> Graph:
     """A value lives only while one of its copies did, so this never costs memory. `prune` drops the repeats."""
-    last_read = {value: place for place, node in enumerate(graph.nodes) for value in node.reads}
+    last_read = uses.last_reads(graph.nodes)
     escaping = graph.escaping
     first: dict[Value, Value] = {}  # the earliest value known to be equal, whether or not it is still in use
     latest: dict[Hashable, Value] = {}
@@ -26,7 +25,7 @@ def reuse_results(graph: Graph) -> Graph:
     nodes: list[Node] = []
     for place, node in enumerate(graph.nodes):
         if isinstance(node, Op):
-            node = with_values(node, renamed)
+            node = uses.with_values(node, renamed)
         nodes.append(node)
         if not isinstance(node, Op) or not _is_pure(node):
             continue

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 
-from lockstep.graph import layout
+from lockstep.graph import layout, uses
 from lockstep.graph.ir import Graph, Node, Value, View
 from lockstep.graph.loops import POSITION, STORE, Apply, Const, Expr, Loop, Scatter, taken_values
 
@@ -16,14 +15,14 @@ def scatter_in_place(graph: Graph) -> Graph:
     The first is for the gradient of a tied embedding, which then needs no dense table of zeros. In a user's own sum,
     such as a running count, each term could be lost in rounding against `x`.
     """
-    readers = Counter(value for node in graph.nodes for value in set(node.reads))
+    readers = uses.readers(graph.nodes)
     shared = graph.given | graph.escaping | {POSITION}
     taken, producers = taken_values(graph), dict[Value, Loop]()
 
     def only_use(expr: Expr) -> Value | None:
-        if type(expr) is View and expr.value not in shared and readers[expr.value] == 1 and layout.is_sequential(expr):
-            return expr.value
-        return None
+        if type(expr) is not View or expr.value in shared or not layout.is_sequential(expr):
+            return None
+        return expr.value if len(set(readers[expr.value])) == 1 else None
 
     def stored(value: Value) -> Expr | None:
         return producers[value].body[0] if value in producers and producers[value].action is STORE else None

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lockstep.graph import layout, schema
+from lockstep.graph import layout, schema, uses
 from lockstep.graph.ir import Graph, Node, Op, View
 from lockstep.graph.sizes import hint
 from lockstep.passes.rules import rule_for
@@ -37,7 +37,7 @@ def keep_rows_sparse(graph: Graph) -> Graph:
         lookup = next(each for each in operators if node.args[1].value in each.reads)
         earlier = replaced.get(lookup, [lookup])
         replaced[lookup] = [*slots, *earlier] if lookup is node else [*earlier, *slots]
-    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))
+    return uses.spliced(graph, replaced)
 
 
 def _is_sparse(node: Op) -> bool:

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from lockstep.fuse.ir import Launch
+from lockstep.graph import uses
 from lockstep.graph.ir import Graph, Node, Op, Value
 from lockstep.graph.loops import Matmul
 from lockstep.plan.allocator import Allocator, DeferredAllocator, padded
@@ -55,7 +56,7 @@ def plan_memory(graph: Graph, told_where: Container[Node] = (), deferred: Deferr
         if isinstance(node, Launch | Matmul):
             places |= {base: places[result] for result, base in node.takes.items() if result in places}
 
-    last_use = {value: n for n, node in enumerate(graph.nodes) for value in (*node.reads, *node.defines)}
+    last_use = uses.last_uses(graph.nodes)
     last_use |= {value: len(graph.nodes) for node in graph.undo.values() for value in node.reads}
     fixed, arena, last_uses = set(places), deferred or Allocator(), list[int]()
     freed: dict[int, list[Value]] = {}

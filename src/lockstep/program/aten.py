@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lockstep.errors import Rerun
-from lockstep.graph import randomness, run, schema
+from lockstep.graph import randomness, run, schema, uses
 from lockstep.graph.ir import Op, Require, Value, View
 from lockstep.graph.text import graph_text
 from lockstep.graph.writes import partial_writes
@@ -28,12 +28,12 @@ class AtenProgram:
         self.library_calls = sum(isinstance(node, Op) for node in graph.nodes)
         self._binder = Binder([value.nbytes for value in graph.tensors], [v in graph.updates for v in graph.tensors])
         self._draws = any(isinstance(node, Op) and schema.draws_random_numbers(node.op) for node in graph.nodes)
-        last_use = {value: node for node in graph.nodes for value in (*node.defines, *node.reads)}
+        last_use = uses.last_uses(graph.nodes)
         self.writes = partial_writes(graph)
         self.operands = {v: None for writes in self.writes.values() for write in writes for v in write.operands}
         self._dying: dict[object, list[Value]] = {}
         for value in last_use.keys() - graph.escaping - self.operands.keys():
-            self._dying.setdefault(last_use[value], []).append(value)
+            self._dying.setdefault(graph.nodes[last_use[value]], []).append(value)
 
     def describe(self) -> str:
         return graph_text(self.graph)
