@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("cache_folder")
 def lowerings(monkeypatch):
     """Gains an item whenever a trace is compiled afresh."""
     seen, compile_trace = [], pipeline.compile_trace
-    monkeypatch.setattr(pipeline, "compile_trace", lambda *args: seen.append(1) or compile_trace(*args))
+    monkeypatch.setattr(pipeline, "compile_trace", lambda *args, **more: seen.append(1) or compile_trace(*args, **more))
     return seen
 
 

@@ -142,7 +142,7 @@ def test_a_step_follows_eager(seed):
 
 def test_every_pass_fired():
     wanted = {each.__name__ for each in (*pipeline.OPERATOR_PASSES, *pipeline.PASSES)}
-    wanted |= {"ChannelsLast", "drop_templates", "find_attention", "decompose", "hoist", "in_chunks"}
+    wanted |= {"channels_last", "drop_templates", "find_attention", "decompose", "hoist", "in_chunks"}
     assert set().union(*map(passes_fired, SEEDS)) == wanted
 
 

@@ -1,7 +1,8 @@
 """Takes the logits from their product, through the loss, to their gradient's products a few hundred rows at a time.
 
 Only one chunk of them is then ever in memory. Smaller chunks would fit a cache, but each reads the whole weight again.
-The nodes for all the chunks define the same values, a part each, so this comes last.
+This runs when a shape is linked, and is not in the list of passes, because the number of chunks depends on the call's
+sizes. The nodes for all the chunks define the same values, a part each, so no pass could follow it.
 """
 
 from __future__ import annotations

@@ -160,6 +160,10 @@ class Graph:
         return {value.device for value in (*self.given, *self.escaping, *made)}
 
 
+Pass = Callable[[Graph], Graph]
+"""A pure function: it changes neither its graph nor any node or value in it, and keeps nothing between calls."""
+
+
 def operands(nested: Any) -> Iterator[View | Scalar]:
     """The views and scalars in an operator's arguments."""
     for part in nested:

@@ -6,36 +6,46 @@ see, and operands of operators that have no rule, keep eager's strides.
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema
-from lockstep.graph.ir import CPU, Graph, Node, Op, Scalar, Value, View, operands
+from lockstep.graph.ir import CPU, Graph, Node, Op, Pass, Scalar, Value, View, operands
 from lockstep.passes.rules import rule_for
 
 _CONVOLUTIONS = ("convolution", "convolution_backward")
 
 
-class ChannelsLast:
-    """A pass that remembers what it moved, so that a backward can be given the values that its forward saved."""
+def channels_last(graph: Graph, moved: Mapping[Value, View] | None = None) -> Graph:
+    """For a backward that is a graph of its own, `moved` has the values that were moved in its forward."""
+    return _Rewrite(moved or {}).run(graph)
 
-    def __init__(self) -> None:
-        self._moved: dict[Value, View] = {}  # a walk of the new value, in the order of the old one's elements
 
-    def __call__(self, graph: Graph) -> Graph:
-        if not self._moved and not any(_is_convolution(node) for node in graph.nodes):
+def channels_last_in_forward(forward: Graph) -> tuple[Graph, Pass]:
+    """Also returns the pass for each of the forward's backwards, which must read saved values in their new layout."""
+    rewrite = _Rewrite({})
+    return rewrite.run(forward), partial(channels_last, moved=rewrite.moved)
+
+
+class _Rewrite:
+    def __init__(self, moved: Mapping[Value, View]) -> None:
+        self.moved = dict(moved)  # a walk of the new value, in the order of the old one's elements
+
+    def run(self, graph: Graph) -> Graph:
+        if not self.moved and not any(_is_convolution(node) for node in graph.nodes):
             return graph
         escaping = graph.escaping
-        if not escaping.isdisjoint(self._moved):
+        if not escaping.isdisjoint(self.moved):
             raise Unsupported("a gradient is one of the forward's own tensors")
         nodes: list[Node] = []
         restored: dict[Value, Value] = {}
         for node in graph.nodes:
-            if _is_convolution(node) or any(value in self._moved for value in node.reads):
+            if _is_convolution(node) or any(value in self.moved for value in node.reads):
                 node = self._rewritten(node, escaping, restored, nodes)
             nodes.append(node)
         return replace(graph, nodes=tuple(nodes))
@@ -48,12 +58,12 @@ class ChannelsLast:
         def read(part: Any) -> Any:
             if type(part) is list or type(part) is tuple:
                 return type(part)(map(read, part))
-            if type(part) not in (View, Scalar) or part.value not in self._moved:
+            if type(part) not in (View, Scalar) or part.value not in self.moved:
                 return part
             if follows and (found := self._in_new_value(part)):
                 return found
             if part.value not in restored:
-                source = self._moved[part.value]
+                source = self.moved[part.value]
                 copy = layout.new_dense(source.dtype, source.shape)
                 nodes.append(Op(torch.ops.aten.clone.default, (source,), {}, (copy,), (), node.where))
                 restored[part.value] = copy.value
@@ -81,7 +91,7 @@ class ChannelsLast:
         if not isinstance(view, View) or not view.numel:
             return None
         order = layout.memory_order(view.strides)
-        walk = layout.compose(self._moved[view.value], layout.walk(view, order))
+        walk = layout.compose(self.moved[view.value], layout.walk(view, order))
         found = walk and layout.reshape(walk, [view.shape[dim] for dim in order])
         return found and layout.permute(found, [order.index(dim) for dim in range(len(order))])
 
@@ -92,7 +102,7 @@ class ChannelsLast:
         walk = layout.walk(moved, layout.memory_order(result.strides))
         if layout.is_sequential(walk):
             return result
-        self._moved[result.value] = walk
+        self.moved[result.value] = walk
         return moved
 
 

@@ -14,7 +14,7 @@ from lockstep import torch_private
 from lockstep.capture.segment import describe_fault
 from lockstep.errors import EagerWarning, Rerun, Unsupported
 from lockstep.graph import layout, randomness, run, schema
-from lockstep.graph.ir import Graph, Op, Value
+from lockstep.graph.ir import Op, Value
 from lockstep.graph.signature import Binding
 from lockstep.graph.sizes import Undecided
 from lockstep.graph.writes import write_only
@@ -24,13 +24,13 @@ from lockstep.lower.lowering import Lowered
 from lockstep.lower.pairs import as_real
 from lockstep.lower.pending import PendingBackward, Spent
 from lockstep.passes import partition
+from lockstep.passes.channels_last import channels_last_in_forward
 from lockstep.program.repeat import RepeatableCall
 from lockstep.program.sized import Bindings, at
 from lockstep.trace.ir import Number, Program, TensorType, Timing, Trace, timings_of
 from lockstep.trace.replay import current_mode
 
 Compiler = Callable[[Lowered], Program]
-Pass = Callable[[Graph], Graph]
 
 _Order = tuple[int, ...]  # the dimensions of a gradient that aren't broadcast, outermost first
 
@@ -40,13 +40,14 @@ _MOST_BACKWARDS = 8  # for one piece, by which gradients are defined, how they a
 class DifferentiableProgram:
     """The compiled forward returns the results, then what the pieces save, then what written inputs held before."""
 
-    def __init__(self, trace: Trace, lowered: Lowered, compiler: Compiler, lay_out: Pass) -> None:
+    def __init__(self, trace: Trace, lowered: Lowered, compiler: Compiler, channels_last: bool) -> None:
         assert lowered.pending is not None
         self.trace = trace
         self.pending: PendingBackward = lowered.pending
         self.compiler = compiler
-        self.lay_out = lay_out
-        self.graph = graph = lay_out(partition.narrow_masks(lowered.graph))
+        graph = partition.narrow_masks(lowered.graph)
+        graph, lay_out = channels_last_in_forward(graph) if channels_last else (graph, lambda backward: backward)
+        self.graph, self.lay_out = graph, lay_out
         self.lock = threading.Lock()
         self._warned = False
         self._draws = any(isinstance(node, Op) and schema.draws_random_numbers(node.op) for node in graph.nodes)

@@ -14,13 +14,13 @@ from lockstep.errors import Unsupported
 from lockstep.fuse.fusion import fuse
 from lockstep.fuse.masks import pack_masks
 from lockstep.graph.check import Malformed, verify_graph, verify_views
-from lockstep.graph.ir import CPU, Graph
+from lockstep.graph.ir import CPU, Graph, Pass
 from lockstep.graph.signature import Binding
 from lockstep.graph.sizes import Undecided
 from lockstep.kernels.cpu import routines
 from lockstep.lower.lowering import Lowered, lower, lower_symbolically
 from lockstep.passes.accumulate import accumulate_products
-from lockstep.passes.channels_last import ChannelsLast
+from lockstep.passes.channels_last import channels_last
 from lockstep.passes.decompose import decompose
 from lockstep.passes.find_attention import find_attention
 from lockstep.passes.inline import inline
@@ -31,7 +31,7 @@ from lockstep.passes.scatters import scatter_in_place
 from lockstep.passes.sparse_rows import keep_rows_sparse
 from lockstep.program.aten import AtenProgram
 from lockstep.program.check import checked
-from lockstep.program.differentiable import Compiler, DifferentiableProgram, Pass
+from lockstep.program.differentiable import Compiler, DifferentiableProgram
 from lockstep.program.memory import return_freed_pages
 from lockstep.program.native import NativeShapes
 from lockstep.program.sized import SizedProgram, for_each_shape
@@ -54,7 +54,7 @@ def compile_through_cache(trace: Trace, every: int | None = None) -> Program:
     return_freed_pages()
     compiler = checking(compile_for_device, trace, every)
     if every:
-        return compile_trace(trace, compiler, layouts=ChannelsLast)
+        return compile_trace(trace, compiler, moves_channels=True)
     slot = Slot(trace, routines.vector_bits(), bool(routines.bernoulli()))
     if (stored := _timed(slot.load)) is not None:
         return _assemble(stored, stored.graph)
@@ -68,22 +68,22 @@ def compile_through_cache(trace: Trace, every: int | None = None) -> Program:
         _timed(slot.save, replace(lowered, graph=graph))
         return program
 
-    return compile_trace(trace, compiler, compile_and_keep, ChannelsLast)
+    return compile_trace(trace, compiler, compile_and_keep, moves_channels=True)
 
 
 def compile_trace(
-    trace: Trace, compiler: Compiler, whole: Compiler | None = None, layouts: Callable[[], Pass] | None = None
+    trace: Trace, compiler: Compiler, whole: Compiler | None = None, moves_channels: bool = False
 ) -> Program:
     """A trace whose sizes can't be kept symbolic is compiled for the recorded ones.
 
-    `whole` stands in for `compiler` where the trace becomes a single graph. Otherwise `layouts` makes a pass that
-    sees the forward and then its backwards.
+    `whole` stands in for `compiler` where the trace becomes a single graph. Otherwise, with `moves_channels`, the
+    forward saves activations for its backwards with their channels innermost.
     """
 
     def finish(lowered: Lowered) -> Program:
         if lowered.pending is None:
             return (whole or compiler)(lowered)
-        return DifferentiableProgram(trace, lowered, compiler, layouts() if layouts else lambda graph: graph)
+        return DifferentiableProgram(trace, lowered, compiler, moves_channels)
 
     try:
         if trace.varying:
@@ -127,7 +127,7 @@ def compile_for_cpu(lowered: Lowered) -> Program:
 
 
 def _laid_out(lowered: Lowered) -> Lowered:
-    return replace(lowered, graph=run_pass(ChannelsLast(), lowered.graph))
+    return replace(lowered, graph=run_pass(channels_last, lowered.graph))
 
 
 def _optimise(lowered: Lowered) -> Graph:

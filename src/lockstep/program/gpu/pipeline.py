@@ -13,7 +13,7 @@ from lockstep.capture.segment import describe_fault
 from lockstep.errors import Location, Unsupported
 from lockstep.fuse.batches import batch
 from lockstep.fuse.fusion import fuse
-from lockstep.graph import randomness
+from lockstep.graph import randomness, uses
 from lockstep.graph.gpu import Philox
 from lockstep.graph.ir import CPU, Graph, Value
 from lockstep.graph.signature import Binding
@@ -85,9 +85,9 @@ def optimise(original: Graph, device: Device) -> Graph:
     outputs, finals = graph.outputs[: len(original.outputs)], graph.outputs[len(original.outputs) :]
     updates = {**graph.updates, **{target: view.value for target, view in zip(targets, finals, strict=True)}}
     graph = replace(graph, outputs=outputs, updates=updates)
-    for ours, theirs in zip(_visible(graph), _visible(original), strict=True):
-        ours.device = theirs.device  # these values were all made here
-    return graph
+    pairs = zip(_visible(graph), _visible(original), strict=True)
+    placed = {ours: Value(ours.dtype, ours.size, theirs.device) for ours, theirs in pairs}
+    return uses.renamed(graph, lambda value: placed.get(value, value))
 
 
 def _visible(graph: Graph) -> list[Value]:
