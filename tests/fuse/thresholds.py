@@ -6,7 +6,7 @@ from lockstep.fuse import assemble, chunks, fusion, hoist
 from lockstep.kernels.cpu import attention, blas, generate, products, routines, schedule
 from lockstep.passes import emitter, live_rows, recompute, sparse_rows
 from lockstep.passes.rules import convolution, pooling, winograd
-from lockstep.program import memory, native, pipeline
+from lockstep.program import memory, native, runner
 
 LOWERED = {
     assemble: {"LONG": 16 * 100},  # a varying size of 100 counts as long
@@ -46,7 +46,7 @@ def watch_passes(monkeypatch):
             result = real(*args)
             before = args[1] if name in ("run_pass", "hoist") else args[0]
             if contents(result) != contents(before):
-                fired.add(label or getattr(args[0], "__name__", type(args[0]).__name__))
+                fired.add(label or runner.name_of(args[0]))
             return result
 
         monkeypatch.setattr(module, name, watched)
@@ -55,7 +55,7 @@ def watch_passes(monkeypatch):
         """A pass may make a new loop that is equal to the old one."""
         return [(node.reads, node.defines, type(node)) for node in getattr(graph, "nodes", graph)]
 
-    spy(pipeline, "run_pass")
+    spy(runner, "run_pass")
     spy(fusion, "hoist", "hoist")
     spy(native, "in_chunks", "in_chunks")
     return fired

@@ -253,8 +253,11 @@ def test_a_wrong_kernel_is_caught_by_the_first_call(device, calls, monkeypatch):
         body = tuple(each._replace(op="sin") if each.op == "tanh" else each for each in node.kernel.body)
         return replace(node, kernel=node.kernel._replace(body=body))
 
-    wrong_pass = (lambda graph: replace(graph, nodes=tuple(map(spoiled, graph.nodes))),)
-    monkeypatch.setattr(pipeline, "PASSES", pipeline.PASSES + wrong_pass)
+    def wrong_pass(graph):
+        return replace(graph, nodes=tuple(map(spoiled, graph.nodes)))
+
+    passes = pipeline.gpu_passes
+    monkeypatch.setattr(pipeline, "gpu_passes", lambda device: [*passes(device), wrong_pass])
     with pytest.warns(RuntimeWarning, match="differs from the aten backend .* and runs it on that backend"):
         step = both(training(device), batches(device))
     assert len(calls) == 1 and "differs from the aten backend" in str(lockstep.explain(step))

@@ -47,8 +47,9 @@ def add_pass(monkeypatch):
         def faulty(graph):
             return change(graph, list(graph.nodes))
 
-        place = pipeline.PASSES.index(after) + 1
-        monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES[:place], faulty, *pipeline.PASSES[place:]))
+        passes = pipeline.cpu_passes()
+        passes.insert(passes.index(after) + 1, faulty)
+        monkeypatch.setattr(pipeline, "cpu_passes", lambda: passes)
 
     return add
 

@@ -16,7 +16,7 @@ from operators.against_eager import copied
 from torch.nn import functional as F
 
 import lockstep
-from lockstep.program import pipeline
+from lockstep.program import pipeline, runner
 
 SEEDS = range(int(os.environ.get("LOCKSTEP_TEST_STEPS", "6")))
 WIDTH, WORDS = 8, 24
@@ -141,8 +141,7 @@ def test_a_step_follows_eager(seed):
 
 
 def test_every_pass_fired():
-    wanted = {each.__name__ for each in (*pipeline.OPERATOR_PASSES, *pipeline.PASSES)}
-    wanted |= {"channels_last", "drop_templates", "find_attention", "decompose", "hoist", "in_chunks"}
+    wanted = {*map(runner.name_of, pipeline.cpu_passes()), "hoist", "in_chunks"}
     assert set().union(*map(passes_fired, SEEDS)) == wanted
 
 

@@ -30,8 +30,8 @@ def miscompile(monkeypatch, right, wrong):
         body = tuple(each._replace(op=wrong) if each.op == right else each for each in node.kernel.body)
         return replace(node, kernel=node.kernel._replace(body=body))
 
-    faulty_pass = (lambda graph: replace(graph, nodes=tuple(map(changed, graph.nodes))),)
-    monkeypatch.setattr(pipeline, "PASSES", pipeline.PASSES + faulty_pass)
+    passes = [*pipeline.cpu_passes(), lambda graph: replace(graph, nodes=tuple(map(changed, graph.nodes)))]
+    monkeypatch.setattr(pipeline, "cpu_passes", lambda: passes)
 
 
 def train(compiler, lengths=(6,) * 8, part="step"):

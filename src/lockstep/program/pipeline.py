@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import logging
-import time
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
 
 from lockstep.cache.programs import Slot
-from lockstep.capture.segment import is_strict
 from lockstep.errors import Unsupported
 from lockstep.fuse.fusion import fuse
 from lockstep.fuse.masks import pack_masks
-from lockstep.graph.check import Malformed, verify_graph, verify_views
 from lockstep.graph.ir import CPU, Graph, Pass
 from lockstep.graph.signature import Binding
 from lockstep.graph.sizes import Undecided
@@ -34,16 +30,35 @@ from lockstep.program.check import checked
 from lockstep.program.differentiable import Compiler, DifferentiableProgram
 from lockstep.program.memory import return_freed_pages
 from lockstep.program.native import NativeShapes
+from lockstep.program.runner import run_passes, timed
 from lockstep.program.sized import SizedProgram, for_each_shape
 from lockstep.trace.ir import Program, Trace
 
-T = TypeVar("T")
-
 _log = logging.getLogger("lockstep.compile")
 
-OPERATOR_PASSES: tuple[Pass, ...] = (skip_dead_rows, keep_rows_sparse)
-LOOP_PASSES: tuple[Pass, ...] = (prune, accumulate_products, scatter_in_place, prune, inline, prune)
-PASSES: tuple[Pass, ...] = (*LOOP_PASSES, recompute_operands, fuse, pack_masks)
+
+def cpu_passes() -> list[Pass]:
+    draws_masks = routines.bernoulli() is not None
+    return [
+        # On operators.
+        channels_last,
+        drop_templates,
+        partial(find_attention, with_dropout=draws_masks),
+        skip_dead_rows,
+        keep_rows_sparse,
+        partial(decompose, keep=() if draws_masks else ("bernoulli_", "bernoulli"), abilities=routines.abilities()),
+        # On loops.
+        prune,
+        accumulate_products,
+        scatter_in_place,
+        prune,
+        inline,
+        prune,
+        recompute_operands,
+        fuse,
+        # On launches.
+        pack_masks,
+    ]
 
 
 def compile_through_cache(trace: Trace, every: int | None = None) -> Program:
@@ -56,16 +71,15 @@ def compile_through_cache(trace: Trace, every: int | None = None) -> Program:
     if every:
         return compile_trace(trace, compiler, moves_channels=True)
     slot = Slot(trace, routines.vector_bits(), bool(routines.bernoulli()))
-    if (stored := _timed(slot.load)) is not None:
+    if (stored := timed(slot.load)) is not None:
         return _assemble(stored, stored.graph)
 
     def compile_and_keep(lowered: Lowered) -> Program:
         if lowered.graph.devices - {CPU}:
             return compiler(lowered)
-        lowered = _laid_out(lowered)
-        graph = _optimise(lowered)
+        graph = run_passes(cpu_passes(), lowered.graph)
         program = _assemble(lowered, graph)
-        _timed(slot.save, replace(lowered, graph=graph))
+        timed(slot.save, replace(lowered, graph=graph))
         return program
 
     return compile_trace(trace, compiler, compile_and_keep, moves_channels=True)
@@ -88,10 +102,10 @@ def compile_trace(
     try:
         if trace.varying:
             try:
-                return finish(_timed(lower_symbolically, trace))
+                return finish(timed(lower_symbolically, trace))
             except (Unsupported, Undecided) as error:
                 _log.info("compiling for fixed sizes: %s", error)
-        return finish(_timed(lower, trace))
+        return finish(timed(lower, trace))
     finally:
         return_freed_pages()
 
@@ -118,55 +132,15 @@ def compile_for_device(lowered: Lowered) -> Program:
 def compile_for_gpu(lowered: Lowered) -> Program:
     from lockstep.program.gpu.pipeline import compile_for_triton
 
-    return _timed(compile_for_triton, lowered)
+    return timed(compile_for_triton, lowered)
 
 
 def compile_for_cpu(lowered: Lowered) -> Program:
-    lowered = _laid_out(lowered)
-    return _assemble(lowered, _optimise(lowered))
-
-
-def _laid_out(lowered: Lowered) -> Lowered:
-    return replace(lowered, graph=run_pass(channels_last, lowered.graph))
-
-
-def _optimise(lowered: Lowered) -> Graph:
-    draws_masks = routines.bernoulli() is not None
-    graph = run_pass(find_attention, run_pass(drop_templates, lowered.graph), draws_masks)
-    for each in OPERATOR_PASSES:
-        graph = run_pass(each, graph)
-    graph = run_pass(decompose, graph, () if draws_masks else ("bernoulli_", "bernoulli"), routines.abilities())
-    for each in PASSES:
-        graph = run_pass(each, graph)
-    return graph
-
-
-def run_pass(change: Callable[..., Graph], graph: Graph, *args: Any) -> Graph:
-    """Verifies what the pass returns, if it has changed anything."""
-    result = _timed(change, graph, *args)
-    if (result.nodes, result.updates, result.outputs) != (graph.nodes, graph.updates, graph.outputs):
-        try:
-            verify_graph(graph, result)
-            if is_strict():
-                verify_views(result)
-        except Malformed as error:
-            raise Malformed(f"after {_name(change)}, {error}") from None
-    return result
+    return _assemble(lowered, run_passes(cpu_passes(), lowered.graph))
 
 
 def _assemble(lowered: Lowered, graph: Graph) -> Program:
     shapes = NativeShapes(lowered, graph)
     if lowered.signature is None:
-        return _timed(shapes.link, Binding({}))
-    return _timed(SizedProgram, lowered, graph, shapes.link)
-
-
-def _timed(stage: Callable[..., T], *args: Any) -> T:
-    start = time.perf_counter()
-    result = stage(*args)
-    _log.debug("%s took %.3f s", _name(stage), time.perf_counter() - start)
-    return result
-
-
-def _name(stage: Callable[..., Any]) -> str:
-    return getattr(getattr(stage, "func", stage), "__name__", type(stage).__name__)
+        return timed(shapes.link, Binding({}))
+    return timed(SizedProgram, lowered, graph, shapes.link)

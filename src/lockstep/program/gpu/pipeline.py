@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
@@ -15,7 +14,7 @@ from lockstep.fuse.batches import batch
 from lockstep.fuse.fusion import fuse
 from lockstep.graph import randomness, uses
 from lockstep.graph.gpu import Philox
-from lockstep.graph.ir import CPU, Graph, Value
+from lockstep.graph.ir import CPU, Graph, Pass, Value
 from lockstep.graph.signature import Binding
 from lockstep.graph.sizes import hint
 from lockstep.lower.interface import Interface, Result
@@ -33,18 +32,33 @@ from lockstep.program.aten import AtenProgram
 from lockstep.program.gpu import device as devices
 from lockstep.program.gpu.device import Device
 from lockstep.program.gpu.program import GpuProgram, Standing
-from lockstep.program.pipeline import run_pass
+from lockstep.program.runner import run_passes
 from lockstep.program.sized import SizedProgram, at, by_copying, for_each_shape
 from lockstep.trace.ir import Program
 
 _log = logging.getLogger("lockstep.compile")
 
-_inline = partial(inline, free_per_row=True)
-_fuse = partial(fuse, hoists=False, undoes=False)  # hoisting would scatter the optimizer's launches among the others
-OPERATOR_PASSES: tuple[Callable[[Graph], Graph], ...] = (drop_templates, reuse_results, pad_products)
-PASSES: tuple[Callable[[Graph], Graph], ...] = (prune, scatter_in_place, prune, _inline, prune, _fuse, batch)
-
 _MOST_HOST_STATE = 64 << 20  # bytes. More was put on the host to keep it off the GPU.
+
+
+def gpu_passes(device: Device) -> list[Pass]:
+    return [
+        # On operators.
+        partial(gpu.open_operators, draws=partial(draws_eagers_masks, device)),
+        drop_templates,
+        reuse_results,
+        pad_products,
+        partial(decompose, abilities=gpu.ABILITIES),
+        # On loops.
+        prune,
+        scatter_in_place,
+        prune,
+        partial(inline, free_per_row=True),
+        prune,
+        partial(fuse, hoists=False, undoes=False),  # hoisting would scatter the optimizer's launches among the others
+        # On launches.
+        batch,
+    ]
 
 
 def compile_for_triton(lowered: Lowered) -> Program:
@@ -70,18 +84,14 @@ def compile_for_triton(lowered: Lowered) -> Program:
 
 
 def optimise(original: Graph, device: Device) -> Graph:
-    """In the result, only the inputs and outputs name their devices."""
+    """The passes see values that name no device. In the result, the inputs and outputs name theirs again."""
     hosted = [position for position, value in enumerate(original.tensors) if value.device != device.where]
     written = [original.tensors[position] for position in hosted if original.tensors[position] in original.updates]
     if sum(hint(value.nbytes) for value in written) > _MOST_HOST_STATE:
         raise Unsupported("the step uses a GPU and also updates large tensors on the host")
-    graph = gpu.open_operators(gpu.forget_devices(original, device.where), partial(draws_eagers_masks, device))
-    for each in OPERATOR_PASSES:
-        graph = run_pass(each, graph)
+    graph = gpu.forget_devices(original, device.where)
     targets = [graph.tensors[position] for position in hosted if graph.tensors[position] in graph.updates]
-    graph = run_pass(decompose, host_updates_as_outputs(graph, targets), (), gpu.ABILITIES)
-    for each in PASSES:
-        graph = run_pass(each, graph)
+    graph = run_passes(gpu_passes(device), host_updates_as_outputs(graph, targets))
     outputs, finals = graph.outputs[: len(original.outputs)], graph.outputs[len(original.outputs) :]
     updates = {**graph.updates, **{target: view.value for target, view in zip(targets, finals, strict=True)}}
     graph = replace(graph, outputs=outputs, updates=updates)
