@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from itertools import chain
 
-from lockstep.graph import schema
+from lockstep.graph import properties
 from lockstep.graph.gpu import views
 from lockstep.graph.ir import Graph, Node, Op, Value, View
 from lockstep.graph.loops import POSITION, Attention, Loop, Matmul, Scatter, takes
@@ -46,7 +46,7 @@ def verify_graph(before: Graph, after: Graph) -> None:
 
 
 def _is_empty(node: Node) -> bool:
-    return isinstance(node, Op) and schema.name_of(node.op).startswith(("empty", "new_empty"))
+    return isinstance(node, Op) and node.op in properties.UNINITIALISED
 
 
 def verify_views(graph: Graph, size_of: SizeOf = hint) -> None:

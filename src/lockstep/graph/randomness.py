@@ -13,16 +13,6 @@ from lockstep.torch_private import Operator
 
 State = list[tuple[torch.Generator, torch.Tensor]]
 
-PASS_SEEDS = frozenset(
-    {
-        "_scaled_dot_product_efficient_attention",
-        "_scaled_dot_product_efficient_attention_backward",
-        "_efficient_attention_forward",
-        "_efficient_attention_backward",
-    }
-)
-"""Their dropout's seed and offset are tensors: on the GPU while a CUDA graph is captured, and otherwise on the host."""
-
 _seeds_came_on_host = False
 
 
@@ -50,7 +40,7 @@ def preserved() -> Iterator[None]:
 
 
 def call_with_seeds(op: Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Graphs keep those seeds on the GPU, since a forward may be captured when its backward isn't."""
+    """Keeps attention's dropout seeds on the GPU, since a forward may be captured when its backward isn't."""
     global _seeds_came_on_host
     capturing = args[0].is_cuda and torch.cuda.is_current_stream_capturing()
     if "philox_seed" in schema.positions(op):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lockstep.errors import Rerun
-from lockstep.graph import randomness, schema
+from lockstep.graph import properties, randomness, schema
 from lockstep.graph.ir import Op, Scalar, Value, View, mapped
 from lockstep.trace.ir import Mode
 from lockstep.trace.replay import in_mode
@@ -42,13 +42,13 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
     names = list(schema.positions(node.op))
     args = list(map(argument, names, node.args))
     kwargs = {name: argument(name, node.kwargs[name]) for name in names if name in node.kwargs}
-    if schema.sees_storage(node.op):  # a value shares its storage with others, so this one is given its own
+    if node.op in properties.SEES_STORAGE:  # a value shares its storage with others, so this one is given its own
         args[0] = _own_copy(tensor_of, node.args[0])
     try:
-        if schema.reads_grad_mode(node.op) and node.results[-1] is not None:
+        if node.op in properties.READS_GRAD_MODE and node.results[-1] is not None:
             with torch.enable_grad():
                 returned = node.op(*args, **kwargs)
-        elif schema.name_of(node.op) in randomness.PASS_SEEDS:
+        elif node.op in properties.PASSES_SEEDS:
             returned = randomness.call_with_seeds(node.op, args, kwargs)
         else:
             returned = node.op(*args, **kwargs)

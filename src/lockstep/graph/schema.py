@@ -8,14 +8,8 @@ from typing import Any
 
 import torch
 
+from lockstep.graph import properties
 from lockstep.torch_private import Operator, schema_of
-
-# These update running statistics, and their schemas don't say so. Those with a `training` argument only when it is set.
-_UNMARKED_WRITES = dict.fromkeys(
-    ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"),
-    ("running_mean", "running_var"),
-)
-FUSED_OPTIMIZERS = frozenset({"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"})
 
 
 @cache
@@ -40,10 +34,9 @@ def argument(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], name:
 
 
 def written_names(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
-    unmarked = _UNMARKED_WRITES.get(name_of(op))
-    if unmarked and argument(op, args, kwargs, "training", True):
-        return unmarked + _marked(op)
-    if name_of(op) in FUSED_OPTIMIZERS:  # they only read the step counts, and the gradients unless those are scaled
+    if op in properties.UPDATES_STATISTICS and argument(op, args, kwargs, "training", True):
+        return ("running_mean", "running_var", *_marked(op))
+    if op in properties.FUSED_OPTIMIZER:  # it only reads the step counts, and the gradients unless those are scaled
         read = ("state_steps", "grads") if kwargs.get("grad_scale") is None else ("state_steps",)
         return tuple(name for name in _marked(op) if name not in read)
     return _marked(op)
@@ -63,22 +56,6 @@ def flatten(returned: Any) -> list[Any]:
     if type(returned) not in (list, tuple):
         return [returned]
     return [item for part in returned for item in flatten(part)]
-
-
-def reads_grad_mode(op: Operator) -> bool:
-    """Whether an operator's last result is a workspace for backward, which it makes only in grad mode."""
-    return name_of(op) == "mkldnn_rnn_layer"
-
-
-def sees_storage(op: Operator) -> bool:
-    """Whether an operator copies the whole storage of its first argument, or counts from that storage's start."""
-    return name_of(op) in (
-        "as_strided_copy",
-        "as_strided_scatter",
-        "slice_scatter",
-        "select_scatter",
-        "diagonal_scatter",
-    )
 
 
 def draws_random_numbers(op: Operator) -> bool:

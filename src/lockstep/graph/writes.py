@@ -11,13 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.graph import layout, schema, uses
+from lockstep.graph import layout, properties, schema, uses
 from lockstep.graph.ir import Graph, Op, Value, View
-
-_SELECTIVE = frozenset(
-    "index_put_ _index_put_impl_ index_copy_ index_add_ index_fill_ index_reduce_ put_ embedding_renorm_ "  # noqa: SIM905
-    "scatter_ scatter_add_ scatter_reduce_ masked_fill_ masked_scatter_".split()
-)
 
 
 class Write(NamedTuple):
@@ -83,6 +78,6 @@ def _write_of(result: Value, makers: Mapping[Value, Any]) -> Write | None:
 
 def _is_selective(node: Any) -> bool:
     """A mean divides every element by its count."""
-    if not isinstance(node, Op) or node.live or schema.name_of(node.op) not in _SELECTIVE:
+    if not isinstance(node, Op) or node.live or node.op not in properties.WRITES_SELECTED:
         return False
     return schema.argument(node.op, node.args, node.kwargs, "reduce") != "mean"

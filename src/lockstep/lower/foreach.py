@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.graph import schema
+from lockstep.graph import properties, schema
 from lockstep.torch_private import Operator
 
 _RENAMED = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
-_TAKE_LISTS = schema.FUSED_OPTIMIZERS | {"_amp_foreach_non_finite_check_and_unscale_"}  # these get lists of one
 
 SingleCall = tuple[Any, list[Any], dict[str, Any]]
 
@@ -21,7 +20,7 @@ SingleCall = tuple[Any, list[Any], dict[str, Any]]
 def split(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[SingleCall] | None:
     """The calls that do the same, or None if `op` is not such an operator or has no single-tensor form."""
     name = schema.name_of(op)
-    if name in _TAKE_LISTS:
+    if op in properties.TAKES_ONLY_LISTS:
         return [
             (op, [arg[i : i + 1] if isinstance(arg, list) else arg for arg in args], dict(kwargs))
             for i in range(len(args[0]))

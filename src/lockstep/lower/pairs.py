@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from lockstep.errors import Unsupported
-from lockstep.graph import layout, schema
+from lockstep.graph import layout, properties, schema
 from lockstep.lower.stand_ins import StandIns
 from lockstep.torch_private import Operator
 
@@ -24,9 +24,6 @@ _FORMULAS: dict[str, Callable[[Pair, Pair], Pair]] = {
     "complex": lambda real, imaginary: (real[0], imaginary[0]),
     "polar": lambda size, angle: (size[0] * angle[0].cos(), size[0] * angle[0].sin()),
 }
-_ON_EACH_PART = frozenset(
-    {"clone", "neg", "sum", "index", "index_select", "gather", "repeat", "flip", "slice_backward", "select_backward"}
-)
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
@@ -47,7 +44,7 @@ def compute(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], stan
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         dtype = torch.result_type(tensors[0], tensors[-1]).to_real()
         parts = _FORMULAS[name](*(_parts(arg, dtype) for arg in args))
-    elif name in _ON_EACH_PART and kwargs.get("dtype") is None and "out" not in kwargs:
+    elif op in properties.ACTS_ON_EACH_PART and kwargs.get("dtype") is None and "out" not in kwargs:
         parts = tuple(op(part, *args[1:], **kwargs) for part in _parts(args[0], args[0].dtype.to_real()))
     else:
         raise Unsupported(f"{op} is not compiled for complex tensors")

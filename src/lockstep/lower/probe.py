@@ -14,20 +14,12 @@ import torch
 
 from lockstep import torch_private
 from lockstep.errors import Unsupported
-from lockstep.graph import layout, randomness, schema
+from lockstep.graph import layout, properties, randomness, schema
 from lockstep.graph.ir import CPU, NUMBER_DTYPES, Scalar, Value, View, mapped, operands
 from lockstep.lower import blanks
 from lockstep.torch_private import Operator
 
 _WORTH_SKIPPING = 1 << 19  # elements from which running the kernel costs more than a meta kernel does
-_ALWAYS_CONTIGUOUS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
-# With the elementwise operators, those whose meta kernels are known to agree with eager. Many don't: they give the
-# statistics of a normalisation another dtype, or the workspace of an LSTM another size.
-_TRUSTED = _ALWAYS_CONTIGUOUS | frozenset(
-    "_to_copy copy_ fill_ zero_ empty_like zeros_like ones_like cat sum mean linalg_vector_norm embedding "  # noqa: SIM905
-    "embedding_dense_backward _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data "
-    "nll_loss_forward nll_loss_backward".split()
-)
 _PIVOTS = frozenset({"pivots", "LU_pivots"})  # they count from one, and a GPU doesn't survive an index out of bounds
 _CUDNN_ATTENTION = "_scaled_dot_product_cudnn_attention"
 _META = torch.device("meta")
@@ -66,7 +58,7 @@ class Probe:
             op,
             signature_of(args),
             signature_of(tuple(kwargs.items())),
-            schema.reads_grad_mode(op) and torch.is_grad_enabled(),
+            op in properties.READS_GRAD_MODE and torch.is_grad_enabled(),
         )
         if key not in self._known:
             self._known[key] = _find(op, args, kwargs)
@@ -92,14 +84,14 @@ def _find(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Out
     if not torch_private.schema_of(op).returns and not any(view.numel == 0 for view in views):
         written = schema.written_arguments(op, args, kwargs)
         return Outcome(None, tuple(Fresh(v.shape, v.strides, v.dtype, v.value.device) for v in written))
-    if "attention" in name and "backward" not in name and "::" not in name:
+    if op in properties.ATTENTION and op not in properties.BACKWARD and "::" not in name:
         attempts = [False, True]  # what these save for backward differs from one library and release to the next
     elif "::" in name or schema.draws_random_numbers(op):
         attempts = [True]  # these would have effects, and zeros aren't valid parameters of every distribution
     else:
         large = any(view.numel >= _WORTH_SKIPPING for view in views)
-        trusted = name in _TRUSTED or torch.Tag.pointwise in op.tags
-        predictable = name in _ALWAYS_CONTIGUOUS or all(layout.walk(view).strides in ((), (1,)) for view in views)
+        trusted = op in properties.EXACT_META_KERNEL or torch.Tag.pointwise in op.tags
+        predictable = op in properties.MATRIX_PRODUCT or all(layout.walk(v).strides in ((), (1,)) for v in views)
         attempts = [True, False] if large and trusted and predictable else [False, True]
     named = kwargs.get("device") or next((view.value.device for view in views if view.value.device != CPU), CPU)
     device = torch.empty(0, device=named).device  # with its index
@@ -163,7 +155,7 @@ def _call_harmlessly(op: Operator, args: list[Any], kwargs: dict[str, Any]) -> A
     if not schema.draws_random_numbers(op):
         return op(*args, **kwargs)
     with randomness.preserved():
-        if schema.name_of(op) in randomness.PASS_SEEDS:
+        if op in properties.PASSES_SEEDS:
             return randomness.call_with_seeds(op, args, kwargs)
         return op(*args, **kwargs)
 

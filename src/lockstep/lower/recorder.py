@@ -11,7 +11,7 @@ import torch
 
 from lockstep import torch_private
 from lockstep.errors import Unsupported
-from lockstep.graph import schema
+from lockstep.graph import properties, schema
 from lockstep.graph.ir import Op, View, mapped
 from lockstep.lower import foreach, pairs
 from lockstep.lower.builder import GraphBuilder
@@ -29,34 +29,17 @@ class _Kind(Enum):
     COMPUTE = auto()
 
 
-_UNMARKED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size"})
-# Recording what their kernels call gives eager's own steps and roundings, each of which has a rule.
-_OPENED = frozenset(
-    "binary_cross_entropy_with_logits celu celu_ dist "  # noqa: SIM905
-    "deg2rad deg2rad_ rad2deg rad2deg_ rot90 block_diag diag_embed diagonal_backward rrelu_with_noise_backward "
-    "alias_copy diagonal_copy expand_copy permute_copy select_copy slice_copy squeeze_copy t_copy transpose_copy "
-    "unbind_copy unfold_copy unsqueeze_copy view_copy split_copy split_with_sizes_copy".split()
-)
-_CHANGES_STORAGE = frozenset({"set_", "resize_", "resize_as_", "_resize_output_", "_neg_view"})
-
-
 @cache
 def _classify(op: Operator) -> _Kind:
-    name = schema.name_of(op)
-    if name in ("lift_fresh", "lift_fresh_copy"):
+    if op in properties.MAKES_CONSTANT:
         return _Kind.CONSTANT
-    if name in _CHANGES_STORAGE or name.startswith(("c10d::", "_c10d_functional")):
+    if op in properties.CHANGES_STORAGE or op in properties.COLLECTIVE:
         return _Kind.REFUSED
     if torch_private.is_composite(op):
         return _Kind.COMPOSITE
-    if name in _OPENED and not any(argument.is_out for argument in torch_private.schema_of(op).arguments):
+    if op in properties.CALLS_OTHER_OPERATORS and not any(arg.is_out for arg in torch_private.schema_of(op).arguments):
         return _Kind.OPENED
-    if (
-        op.is_view
-        or name in _UNMARKED_VIEWS
-        or torch.Tag.inplace_view in op.tags
-        or name.startswith(("profiler::", "prim::"))
-    ):
+    if op.is_view or torch.Tag.inplace_view in op.tags or op in properties.NEEDS_NO_DATA:
         return _Kind.METADATA
     return _Kind.COMPUTE
 

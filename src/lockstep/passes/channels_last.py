@@ -14,11 +14,9 @@ from typing import Any
 import torch
 
 from lockstep.errors import Unsupported
-from lockstep.graph import layout, schema
+from lockstep.graph import layout, properties, schema
 from lockstep.graph.ir import CPU, Graph, Node, Op, Pass, Scalar, Value, View, operands
 from lockstep.passes.rules import rule_for
-
-_CONVOLUTIONS = ("convolution", "convolution_backward")
 
 
 def channels_last(graph: Graph, moved: Mapping[Value, View] | None = None) -> Graph:
@@ -107,14 +105,15 @@ class _Rewrite:
 
 
 def _is_convolution(node: Node) -> bool:
-    if not isinstance(node, Op) or schema.name_of(node.op) not in _CONVOLUTIONS:
+    if not isinstance(node, Op) or node.op not in properties.CONVOLUTION:
         return False
     return node.args[0].value.device == CPU and rule_for(node) is not None
 
 
 def _takes_any_layout(node: Op) -> bool:
     """Random numbers are dealt out in the order of memory."""
-    return rule_for(node) is not None and not schema.sees_storage(node.op) and not schema.draws_random_numbers(node.op)
+    sees_layout = node.op in properties.SEES_STORAGE or schema.draws_random_numbers(node.op)
+    return rule_for(node) is not None and not sees_layout
 
 
 def _can_lead(operand: View, result: View) -> bool:

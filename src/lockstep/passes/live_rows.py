@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.graph import layout, schema, uses
+from lockstep.graph import layout, properties, schema, uses
 from lockstep.graph.ir import Graph, Live, Node, Op, Value, View, mapped, operands
 from lockstep.graph.loops import Partition
 from lockstep.graph.sizes import Undecided, hint, quotient
@@ -170,7 +170,7 @@ class _Region:
 
     def _only_live_rows_are_read(self, value: Value) -> bool:
         for reader in self.readers[value]:
-            if not isinstance(reader, Op) or schema.sees_storage(reader.op):
+            if not isinstance(reader, Op) or reader.op in properties.SEES_STORAGE:
                 return False
             views = [view for view in operands((reader.args, tuple(reader.kwargs.values()))) if view.value is value]
             if reader in self.roles or self.choice.is_loss(reader):

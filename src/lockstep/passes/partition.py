@@ -12,24 +12,19 @@ from itertools import count
 import torch
 
 from lockstep.errors import Unsupported
-from lockstep.graph import schema
+from lockstep.graph import properties, schema
 from lockstep.graph.ir import Graph, Node, Op, Value, View
 from lockstep.graph.sizes import hint
 from lockstep.passes.rules import rule_for
 
 aten = torch.ops.aten
 
-_CHEAP_BUT_UNTAGGED = frozenset(
-    "_to_copy clone copy fill zero masked_fill where threshold hardtanh hardswish arange scalar_tensor "  # noqa: SIM905
-    "empty empty_like zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full".split()
-)
-
 
 def _is_cheap(node: Node) -> bool:
     """Elementwise work, which fuses into the backward's own kernels."""
     if not isinstance(node, Op) or rule_for(node) is None or schema.draws_random_numbers(node.op):
         return False
-    return torch.Tag.pointwise in node.op.tags or schema.name_of(node.op).removesuffix("_") in _CHEAP_BUT_UNTAGGED
+    return torch.Tag.pointwise in node.op.tags or node.op in properties.CHEAP
 
 
 def narrow_masks(forward: Graph) -> Graph:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from lockstep.graph import schema
+from lockstep.graph import properties
 from lockstep.graph.ir import Graph, Node, Op, Value
 from lockstep.graph.loops import Attention, Check, Loop, Matmul
 from lockstep.passes.rules import rule_for
-
-_COPY_ONLY_A_SHAPE = ("empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_ones")
 
 
 def prune(graph: Graph) -> Graph:
@@ -31,7 +29,7 @@ def drop_templates(graph: Graph) -> Graph:
     """Make `empty_like(x)` and its kin read nothing, so that they don't count among the readers of `x`."""
 
     def detached(node: Node) -> Node:
-        if not isinstance(node, Op) or schema.name_of(node.op) not in _COPY_ONLY_A_SHAPE or not rule_for(node):
+        if not isinstance(node, Op) or node.op not in properties.READS_ONLY_A_SHAPE or not rule_for(node):
             return node
         template = node.args[0]
         return replace(node, args=(template._replace(value=Value(template.dtype, template.value.size)), *node.args[1:]))

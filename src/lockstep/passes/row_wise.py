@@ -12,16 +12,12 @@ from typing import Any
 
 import torch
 
-from lockstep.graph import layout, schema
+from lockstep.graph import layout, properties, schema
 from lockstep.graph.ir import Op, Value, View, operands
 from lockstep.passes.rules import rule_for
 from lockstep.passes.rules.pointwise import is_elementwise
 
 DTYPES = (torch.float32, torch.float64)
-
-_COPIES = frozenset({"clone", "_to_copy", "slice_backward"})
-_SOFTMAXES = frozenset({"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"})
-_LINEAR_IN_FIRST = _COPIES | {"mul", "div", "neg", "sum", "mean"}
 
 
 class Role(Enum):
@@ -80,13 +76,13 @@ def _has_rows_or_none(node: Op, rows: int) -> bool:
 
 def _keeps_to_its_row(node: Op, result: View) -> bool:
     name, last = _name(node), (-1, len(result.shape) - 1)
-    if name in _SOFTMAXES:
+    if node.op in properties.SOFTMAX:
         return _argument(node, "dim") in last
     if name in ("sum", "mean"):
         return bool(_argument(node, "keepdim")) and _argument(node, "dim") in ([last[0]], [last[1]])
     if name.startswith("native_layer_norm"):
         return len(_argument(node, "normalized_shape")) == 1
-    if name in _COPIES:
+    if node.op in properties.COPIES:
         return node.args[0].shape == result.shape
     return is_elementwise(node.op)
 
@@ -110,7 +106,7 @@ def on_zeros(node: Op, rows: int, vanishing: Container[Value]) -> Role | None:
     if name in ("add", "sub"):
         linear = vanishes(first) and vanishes(rest[0])
     else:
-        linear = vanishes(first) and (name in _LINEAR_IN_FIRST or name == "mm" or "_backward" in name)
+        linear = vanishes(first) and node.op in properties.LINEAR_IN_FIRST
     return role_of(node, rows) if linear or (name == "mul" and vanishes(rest[0])) else None
 
 

@@ -12,7 +12,7 @@ import torch
 
 from lockstep.fuse.commit import overwrites
 from lockstep.fuse.ir import Launch
-from lockstep.graph import run, schema
+from lockstep.graph import properties, run, schema
 from lockstep.graph.gpu import Batch, HostOp, Philox, views
 from lockstep.graph.ir import Graph, Node, Op, Scalar, Value, operands
 from lockstep.plan.check import verify_plan
@@ -22,15 +22,6 @@ Launches = tuple[Launch | Philox, ...]
 Step = Launches | Op
 
 _CARRIED_BYTES = 1 << 12
-_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
-# These wait for the device, or read its memory from the host, which a capture forbids.
-_SYNCHRONISE = tuple(
-    "linalg_ _linalg_ cholesky _cholesky lu_ triangular_solve geqrf ormqr _fft_ _ctc_loss _cudnn_ctc_loss "  # noqa: SIM905
-    "_cudnn_rnn _embedding_bag embedding_dense_backward embedding_renorm histc index_put _index_put_impl put "
-    "masked_scatter multinomial normal.Tensor".split()
-)
-# These assert on the device about floats. So does nearly anything that takes indices.
-_ASSERT = ("binary_cross_entropy", "_assert_async", "bernoulli", "poisson")
 
 
 class End(Enum):
@@ -76,11 +67,11 @@ def writes_in_place(node: Node) -> bool:
     """A matrix product is told where to put its result."""
     if type(node) is not Op or not can_capture(node):
         return False
-    return schema.name_of(node.op) in _PRODUCTS and node.op is node.op.overloadpacket.default
+    return node.op in properties.MATRIX_PRODUCT and node.op is node.op.overloadpacket.default
 
 
 def can_capture(node: Op) -> bool:
-    if isinstance(node, HostOp) or run.is_foreign(node) or str(node.op).removeprefix("aten.").startswith(_SYNCHRONISE):
+    if isinstance(node, HostOp) or run.is_foreign(node) or node.op in properties.SYNCHRONISES:
         return False
     return not any(type(part) is Scalar for part in operands((node.args, tuple(node.kwargs.values()))))
 
@@ -152,9 +143,10 @@ def _captured(step: Step) -> bool:
 
 def _may_assert(node: Op) -> bool:
     """After a failed check, a call may get arguments that eager would never have given it."""
-    name = schema.name_of(node.op)
     indexed = any(value.dtype in (torch.int32, torch.int64) for value in node.reads)
-    return name.startswith(_ASSERT) or (indexed and "attention" not in name)  # whose integers are seeds
+    return node.op in properties.ASSERTS or (
+        indexed and node.op not in properties.ATTENTION
+    )  # whose integers are seeds
 
 
 def _pool_bytes(graph: Graph, memory: Plan) -> int:

@@ -17,7 +17,7 @@ from torch import fx
 
 from lockstep import torch_private
 from lockstep.errors import Unsupported
-from lockstep.graph import layout, schema
+from lockstep.graph import layout, properties, schema
 from lockstep.graph.ir import CPU, Graph, Op, Require, Scalar, Value, View, operands
 from lockstep.kernels.cpu import routines
 
@@ -143,7 +143,7 @@ class _Writer:
 
     def operate(self, node: Op) -> None:
         name = schema.name_of(node.op)
-        if schema.reads_grad_mode(node.op) and node.results[-1] is not None:
+        if node.op in properties.READS_GRAD_MODE and node.results[-1] is not None:
             raise Unsupported(f"{node.op} can't be handed to another backend for training", node.where)
         if node.op is aten.bernoulli_.float and (node.updates[0].value.device != CPU or routines.bernoulli()):
             return self._draw_mask(node)
@@ -187,7 +187,7 @@ class _Writer:
         written, names = schema.written_names(node.op, node.args, node.kwargs), list(schema.positions(node.op))
         args = [argument(part, name in written) for name, part in zip(names, node.args, strict=False)]
         kwargs = {name: argument(node.kwargs[name], name in written) for name in names if name in node.kwargs}
-        if schema.sees_storage(node.op) and schema.name_of(node.op).startswith("as_strided"):
+        if node.op in properties.SEES_STORAGE and schema.name_of(node.op).startswith("as_strided"):
             args[0] = self.call(aten.as_strided.default, self._own(node.args[0]), *node.args[0][1:])
         returned = self.call(node.op, *args, **kwargs)
         returns = torch_private.schema_of(node.op).returns

@@ -14,7 +14,7 @@ import torch
 
 from lockstep import rounding
 from lockstep.errors import Rerun
-from lockstep.graph import randomness, run, schema
+from lockstep.graph import properties, randomness, run, schema
 from lockstep.graph.ir import CPU, Graph, Op, Scalar, Value, View, mapped
 from lockstep.passes.rules import rule_for
 from lockstep.passes.rules.registry import undefined
@@ -22,15 +22,8 @@ from lockstep.program.aten import AtenProgram
 from lockstep.program.memory import is_out_of_host_memory
 from lockstep.trace.ir import Number
 
-_ACCUMULATE = ("mm", "conv", "sum", "mean", "var", "norm", "softmax", "attention", "pool", "loss")
-_LONG_SUMS = ("sum", "mean", "var", "norm", "embedding_dense_backward", "index_add", "scatter_add", "index_put")
-_SAVE_WORKSPACES = ("attention", "rnn", "cudnn_batch_norm")
 # In units in the last place. With fewer, a ReLU that happens to flip in our run alone would look like a fault.
 _NUDGE_OF_SUMS, _NUDGE_OF_ELEMENTS = 64, 16
-_EXACT = frozenset(
-    "clone neg abs sign sgn relu threshold_backward where masked_fill clamp clamp_min clamp_max maximum minimum "  # noqa: SIM905
-    "floor ceil round trunc".split()
-)
 
 
 @contextmanager
@@ -124,7 +117,7 @@ def _has_long_sums(node: Op) -> bool:
     name = schema.name_of(node.op)
     plain = not (run.is_foreign(node) or schema.draws_random_numbers(node.op) or name.startswith("cudnn"))
     narrow_on_cpu = any(value.dtype.itemsize == 2 and value.device == CPU for value in node.defines)
-    return plain and any(word in name for word in (*_LONG_SUMS, *(("loss", "softmax") if narrow_on_cpu else ())))
+    return plain and (node.op in properties.LONG_SUMS or (narrow_on_cpu and node.op in properties.LONG_SUMS_IN_16_BITS))
 
 
 def _repeat_in_float64(node: Op, memory: dict[Value, torch.Tensor]) -> None:
@@ -148,10 +141,9 @@ def _repeat_in_float64(node: Op, memory: dict[Value, torch.Tensor]) -> None:
 
 
 def _units_of_error(node: Op) -> int:
-    name = schema.name_of(node.op)
-    if any(word in name for word in _ACCUMULATE):
+    if node.op in properties.ACCUMULATES:
         return _NUDGE_OF_SUMS
-    return _NUDGE_OF_ELEMENTS if torch.Tag.pointwise in node.op.tags and name.removesuffix("_") not in _EXACT else 0
+    return _NUDGE_OF_ELEMENTS if torch.Tag.pointwise in node.op.tags and node.op not in properties.NEVER_ROUNDS else 0
 
 
 class _Nudger:
@@ -187,6 +179,6 @@ def _arbitrary(graph: Graph) -> set[Value]:
             name = schema.name_of(node.op)
             if rule_for(node) is undefined or (name == "as_strided_scatter" and node.args[0].value in found):
                 found.update(node.defines)
-            elif any(word in name for word in _SAVE_WORKSPACES) and "backward" not in name:
+            elif node.op in properties.SAVES_WORKSPACE and node.op not in properties.BACKWARD:
                 found.update(view.value for view in node.results[1:] if view is not None)
     return found

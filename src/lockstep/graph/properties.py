@@ -1,0 +1,129 @@
+"""What the compiler knows about operators beyond their schemas, tags and rules: `op in properties.SEES_STORAGE`."""
+
+from __future__ import annotations
+
+from fnmatch import fnmatchcase
+
+from lockstep.torch_private import Operator, schema_of
+
+
+class Operators:
+    """A set of operators, each given as `name`, as `name.overload`, or as a pattern with `*` for a family of names.
+
+    A name outside ATen has its namespace. With `in_place`, each name also stands for the one with an underscore added.
+    """
+
+    def __init__(self, *rows: str, in_place: bool = False) -> None:
+        words = " ".join(rows).split()
+        self.names = {word + suffix for word in words if "*" not in word for suffix in ("", "_" * in_place)}
+        self._patterns = [word for word in words if "*" in word]
+        self._known: dict[Operator, bool] = {}
+
+    def __contains__(self, op: Operator) -> bool:
+        if (found := self._known.get(op)) is None:
+            name, overload = schema_of(op).name.removeprefix("aten::"), schema_of(op).overload_name
+            named = name in self.names or f"{name}.{overload}" in self.names
+            found = self._known[op] = named or any(fnmatchcase(name, pattern) for pattern in self._patterns)
+        return found
+
+
+# Memory: what an operator reads, writes and returns.
+
+# These write `running_mean` and `running_var`, and their schemas don't say so.
+UPDATES_STATISTICS = Operators("native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats")
+_OPTIMIZERS = "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"
+FUSED_OPTIMIZER = Operators(_OPTIMIZERS)
+# These write only the elements that indices or a mask pick.
+WRITES_SELECTED = Operators(
+    "index_put_ _index_put_impl_ index_copy_ index_add_ index_fill_ index_reduce_ put_ embedding_renorm_",
+    "scatter_ scatter_add_ scatter_reduce_ masked_fill_ masked_scatter_",
+)
+# These copy the whole storage of their first argument, or count from that storage's start.
+SEES_STORAGE = Operators("as_strided_copy as_strided_scatter slice_scatter select_scatter diagonal_scatter")
+CHANGES_STORAGE = Operators("set_ resize_ resize_as_ _resize_output_ _neg_view")
+READS_ONLY_A_SHAPE = Operators("empty_like zeros_like ones_like new_empty new_zeros new_ones")
+UNINITIALISED = Operators("empty* new_empty*")
+# In forward, the results after the first are for backward alone, and may be partly uninitialised.
+SAVES_WORKSPACE = Operators("*attention* *rnn* *cudnn_batch_norm*")
+# The last result is a workspace for backward, which is made only in grad mode.
+READS_GRAD_MODE = Operators("mkldnn_rnn_layer")
+
+# Lowering.
+
+MAKES_CONSTANT = Operators("lift_fresh lift_fresh_copy")
+COLLECTIVE = Operators("c10d::* _c10d_functional*")
+# Like the operators that are marked as views, these need no data.
+NEEDS_NO_DATA = Operators("_unsafe_view unsafe_split unsafe_split_with_sizes is_same_size profiler::* prim::*")
+# Recording what their kernels call gives eager's own steps and roundings, each of which has a rule.
+CALLS_OTHER_OPERATORS = Operators(
+    "binary_cross_entropy_with_logits celu celu_ dist",
+    "deg2rad deg2rad_ rad2deg rad2deg_ rot90 block_diag diag_embed diagonal_backward rrelu_with_noise_backward",
+    "alias_copy diagonal_copy expand_copy permute_copy select_copy slice_copy squeeze_copy t_copy transpose_copy",
+    "unbind_copy unfold_copy unsqueeze_copy view_copy split_copy split_with_sizes_copy",
+)
+# These take lists, and have no form for one tensor, so each call is split into calls on lists of one.
+TAKES_ONLY_LISTS = Operators(_OPTIMIZERS, "_amp_foreach_non_finite_check_and_unscale_")
+# On a complex tensor, these do the same to the real and the imaginary part.
+ACTS_ON_EACH_PART = Operators("clone neg sum index index_select gather repeat flip slice_backward select_backward")
+# The result is contiguous, and a library can be told where to put it.
+MATRIX_PRODUCT = Operators("mm addmm bmm baddbmm")
+# With the elementwise operators, those whose meta kernels are known to agree with eager. Many don't: they give the
+# statistics of a normalisation another dtype, or the workspace of an LSTM another size.
+EXACT_META_KERNEL = Operators(
+    "mm addmm bmm baddbmm _to_copy copy_ fill_ zero_ empty_like zeros_like ones_like cat sum mean linalg_vector_norm",
+    "embedding embedding_dense_backward _softmax _safe_softmax _log_softmax _softmax_backward_data",
+    "_log_softmax_backward_data nll_loss_forward nll_loss_backward",
+)
+ATTENTION = Operators("*attention*")
+BACKWARD = Operators("*backward*")
+
+# Algebra and cost.
+
+CONVOLUTION = Operators("convolution convolution_backward")
+SOFTMAX = Operators("_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data")
+# Where the result has the shape of the first argument, each of its elements is a copy of the same one of that.
+COPIES = Operators("clone _to_copy slice_backward")
+# Each result is linear in the first argument, so zeros there give zeros.
+LINEAR_IN_FIRST = Operators(
+    "clone _to_copy slice_backward mul div neg sum mean mm",
+    "_softmax_backward_data _log_softmax_backward_data native_layer_norm_backward native_dropout_backward",
+    "_prelu_kernel_backward elu_backward gelu_backward hardsigmoid_backward hardswish_backward hardtanh_backward",
+    "leaky_relu_backward log_sigmoid_backward mish_backward sigmoid_backward silu_backward softplus_backward",
+    "tanh_backward threshold_backward",
+    in_place=True,
+)
+# As cheap to compute again as those that PyTorch tags as pointwise.
+CHEAP = Operators(
+    "_to_copy clone copy fill zero masked_fill where threshold hardtanh hardswish arange scalar_tensor",
+    "empty empty_like zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full",
+    in_place=True,
+)
+
+# Rounding, which sets how far a program may be from the `aten` backend.
+
+ACCUMULATES = Operators("*mm* *conv* *sum* *mean* *var* *norm* *softmax* *attention* *pool* *loss*")
+# ATen may add up long sums in the tensor's own dtype: always in the first set, and for 16 bits on a CPU in the second.
+LONG_SUMS = Operators("*sum* *mean* *var* *norm* *embedding_dense_backward* *index_add* *scatter_add* *index_put*")
+LONG_SUMS_IN_16_BITS = Operators("*loss* *softmax*")
+NEVER_ROUNDS = Operators(
+    "clone neg abs sign sgn relu threshold_backward where masked_fill clamp clamp_min clamp_max maximum minimum",
+    "floor ceil round trunc",
+    in_place=True,
+)
+
+# On a GPU.
+
+# These wait for the device, or read its memory from the host, which the capture of a CUDA graph forbids.
+SYNCHRONISES = Operators(
+    "linalg_* _linalg_* cholesky* _cholesky* lu_* triangular_solve* geqrf* ormqr* _fft_* _ctc_loss* _cudnn_ctc_loss*",
+    "_cudnn_rnn* _embedding_bag* embedding_dense_backward* embedding_renorm* histc* index_put* _index_put_impl* put*",
+    "masked_scatter* multinomial* normal.Tensor_float normal.Tensor_float_out normal.Tensor_Tensor",
+    "normal.Tensor_Tensor_out",
+)
+# These assert on the device about floats. So does nearly anything that takes indices.
+ASSERTS = Operators("binary_cross_entropy* _assert_async* bernoulli* poisson*")
+# Their dropout's seed and offset are tensors: on the GPU while a CUDA graph is captured, and otherwise on the host.
+PASSES_SEEDS = Operators(
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward",
+    "_efficient_attention_forward _efficient_attention_backward",
+)

@@ -1,0 +1,31 @@
+"""The table of operators' properties."""
+
+import pytest
+import torch
+
+from lockstep.graph import properties
+from lockstep.graph.properties import Operators
+from lockstep.passes.rules.pointwise import _FORMULAS
+
+aten = torch.ops.aten
+SETS = {name: each for name, each in vars(properties).items() if isinstance(each, Operators)}
+
+
+def test_an_entry_is_a_name_an_overload_or_a_family():
+    found = Operators("mul add.Scalar", "linalg_*")
+    assert all(op in found for op in (aten.mul.Tensor, aten.mul.Scalar, aten.add.Scalar, aten.linalg_qr.default))
+    assert not any(op in found for op in (aten.mul_.Tensor, aten.add.Tensor, torch.ops.prims.mul.default))
+    assert aten.mul_.Tensor in Operators("mul", in_place=True)
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_no_name_is_misspelt(name):
+    for entry in SETS[name].names:
+        packet, _, overload = entry.partition(".")
+        if not (packet.endswith("_") and packet[:-1] in SETS[name].names):  # not every operator works in place too
+            assert overload in ("", *getattr(aten, packet).overloads()), entry
+
+
+def test_the_derivative_of_each_activation_is_listed_as_linear():
+    """Otherwise rows without a label would be computed in its backward."""
+    assert {name for name in _FORMULAS if name.endswith("_backward")} <= properties.LINEAR_IN_FIRST.names
