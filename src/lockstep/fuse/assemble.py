@@ -10,7 +10,7 @@ from lockstep.fuse.grouping import Extent, Group
 from lockstep.fuse.ir import LONG, Instruction, Kernel, Launch, size_variable
 from lockstep.graph import layout
 from lockstep.graph.ir import Failure, Value, View
-from lockstep.graph.loops import POSITION, Apply, Check, Const, Expr, Loop, ReduceColumns, ReduceRows, Scatter
+from lockstep.graph.loops import POSITION, Apply, Assert, Const, Expr, Loop, ReduceColumns, ReduceRows, Scatter
 from lockstep.graph.sizes import Size, hint
 
 
@@ -109,7 +109,7 @@ class _Body:
         value = self._expression(node.body[0])
         dtype, result = node.body[0].dtype, node.result
         match node.action:
-            case Check(failure):
+            case Assert(failure):
                 self._number(Instruction("check", dtype, (value,), len(self.failures)))
                 self.failures.append(failure)
                 return

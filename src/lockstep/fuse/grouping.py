@@ -14,7 +14,7 @@ from enum import Enum, auto
 
 from lockstep.graph import layout, loops
 from lockstep.graph.ir import Live, Node, Value, View
-from lockstep.graph.loops import Check, Loop, ReduceColumns, ReduceRows, Scatter, Store
+from lockstep.graph.loops import Assert, Loop, ReduceColumns, ReduceRows, Scatter, Store
 from lockstep.graph.sizes import hint
 
 _MOST_LOOPS = 24  # bounds the registers that a kernel needs and the time to compile it
@@ -91,7 +91,7 @@ class _Grouping:
             _fix(self.readers[value])
         for value in node.reads:
             self.readers[value].append(home)
-        if isinstance(node, Loop) and isinstance(node.action, Check):
+        if isinstance(node, Loop) and isinstance(node.action, Assert):
             self.checks.append(home)
 
     def _join(self, node: Loop, home: Group, producers: list[Group]) -> Group:
@@ -137,7 +137,7 @@ class _Grouping:
         return loops.nests(home.cuts | other.cuts)
 
     def _fits_by_row(self, node: Loop, other: Group) -> bool:
-        if not other.width or node.size * other.width != other.size or not isinstance(node.action, Store | Check):
+        if not other.width or node.size * other.width != other.size or not isinstance(node.action, Store | Assert):
             return False
         inside = self._inside(node.loads, other)
         if not inside or self._inside(node.gathers, other):

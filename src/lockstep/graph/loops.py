@@ -128,13 +128,13 @@ class Scatter:
 
 
 @dataclass(frozen=True, slots=True)
-class Check:
+class Assert:
     """Stops the program unless the body is true at every count."""
 
     failure: Failure
 
 
-Action = Store | ReduceRows | ReduceColumns | Scatter | Check
+Action = Store | ReduceRows | ReduceColumns | Scatter | Assert
 STORE = Store()
 
 

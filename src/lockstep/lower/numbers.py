@@ -19,7 +19,7 @@ _EXACT_INTEGERS = 2.0**53
 _NATIVE_ARITHMETIC = OPERATORS | {"float_truediv": OPERATORS["truediv"], "sym_float": float}
 
 
-class Symbol:
+class NumberNode:
     """The node inside a `torch.SymFloat` or `torch.SymInt`, which carries a number through autograd to a mode.
 
     Native code that wants anything more of it gets the recorded value, after `pin` has made that safe.
@@ -59,12 +59,12 @@ class Symbol:
 
     maybe_as_int = constant_int = constant_bool = _unknown
 
-    def wrap_float(self, number: Number) -> Symbol:
-        return Symbol(None, number, lambda: None)
+    def wrap_float(self, number: Number) -> NumberNode:
+        return NumberNode(None, number, lambda: None)
 
     wrap_int = wrap_float
 
-    def __getattr__(self, name: str) -> Callable[..., Symbol]:
+    def __getattr__(self, name: str) -> Callable[..., NumberNode]:
         """Arithmetic and comparisons, which a few derivative formulas do on their scalars."""
         if name not in _NATIVE_ARITHMETIC:
             raise AttributeError(name)
@@ -165,6 +165,6 @@ class Numbers:
 
 
 def scalar_of(number: torch.SymFloat | torch.SymInt) -> Scalar | Number:
-    symbol = number.node
-    assert isinstance(symbol, Symbol)
-    return symbol.example if symbol.value is None else Scalar(symbol.value)
+    node = number.node
+    assert isinstance(node, NumberNode)
+    return node.example if node.value is None else Scalar(node.value)

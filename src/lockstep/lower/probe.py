@@ -26,7 +26,7 @@ _META = torch.device("meta")
 NUMBER_EXAMPLES = {dtype: kind(1) for kind, dtype in NUMBER_DTYPES.items()}
 
 
-class Fresh(NamedTuple):
+class TensorMeta(NamedTuple):
     """The description of a tensor that an operator allocates."""
 
     shape: tuple[int, ...]
@@ -45,8 +45,8 @@ class Written(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    returned: Any  # as the operator nests it, with `Fresh` or `Written` for each tensor
-    written: tuple[Fresh, ...]  # the written arguments afterwards: an `out=` tensor may have been resized
+    returned: Any  # as the operator nests it, with `TensorMeta` or `Written` for each tensor
+    written: tuple[TensorMeta, ...]  # the written arguments afterwards: an `out=` tensor may have been resized
 
 
 class Probe:
@@ -83,7 +83,7 @@ def _find(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Out
     name = schema.name_of(op)
     if not torch_private.schema_of(op).returns and not any(view.numel == 0 for view in views):
         written = schema.written_arguments(op, args, kwargs)
-        return Outcome(None, tuple(Fresh(v.shape, v.strides, v.dtype, v.value.device) for v in written))
+        return Outcome(None, tuple(TensorMeta(v.shape, v.strides, v.dtype, v.value.device) for v in written))
     if op in properties.ATTENTION and op not in properties.BACKWARD and "::" not in name:
         attempts = [False, True]  # what these save for backward differs from one library and release to the next
     elif "::" in name or schema.draws_random_numbers(op):
@@ -119,9 +119,9 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
             return given[-1]
         return NUMBER_EXAMPLES[part.value.dtype] if type(part) is Scalar else part
 
-    def fresh(tensor: torch.Tensor) -> Fresh:
+    def meta_of(tensor: torch.Tensor) -> TensorMeta:
         require_plain(tensor.dtype, tensor.layout)
-        return Fresh(tuple(tensor.shape), tensor.stride(), tensor.dtype, device if on_meta else tensor.device)
+        return TensorMeta(tuple(tensor.shape), tensor.stride(), tensor.dtype, device if on_meta else tensor.device)
 
     def describe(item: Any) -> Any:
         if not isinstance(item, torch.Tensor):
@@ -129,7 +129,7 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
         for position, tensor in enumerate(written):
             if item is tensor:
                 return Written(position)
-        described = fresh(item)
+        described = meta_of(item)
         if prod(described.shape) and any(torch_private.shares_storage(item, tensor) for tensor in given):
             raise Unsupported(f"{op} returns a view, and its schema doesn't say so")
         given.append(item)
@@ -145,7 +145,7 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
         returned = (returned[0], None, *returned[2:])  # only the meta kernel makes one regardless
     if any(0 < size < tensor.untyped_storage().nbytes() for size, tensor in zip(room, written, strict=True)):
         raise Unsupported(f"{op} enlarges a tensor that it writes to")  # in a program, over its neighbours in memory
-    return Outcome(mapped(returned, describe), tuple(map(fresh, written)))
+    return Outcome(mapped(returned, describe), tuple(map(meta_of, written)))
 
 
 def _call_harmlessly(op: Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:

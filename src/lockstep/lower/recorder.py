@@ -15,8 +15,8 @@ from lockstep.graph import properties, schema
 from lockstep.graph.ir import Op, View, mapped
 from lockstep.lower import foreach, pairs
 from lockstep.lower.builder import GraphBuilder
-from lockstep.lower.numbers import Symbol, scalar_of
-from lockstep.lower.probe import Fresh, Written, require_plain
+from lockstep.lower.numbers import NumberNode, scalar_of
+from lockstep.lower.probe import TensorMeta, Written, require_plain
 from lockstep.torch_private import Operator
 
 
@@ -86,7 +86,7 @@ class Recorder(torch_private.DispatchMode):
         if kind is list or kind is tuple:
             return [self._operand(item) for item in part]
         if kind is torch.SymFloat or kind is torch.SymInt:
-            return scalar_of(part) if isinstance(part.node, Symbol) else self.stand_ins.size(part)
+            return scalar_of(part) if isinstance(part.node, NumberNode) else self.stand_ins.size(part)
         if kind is torch.Generator:
             raise Unsupported("a random operator is given its own generator")
         return part
@@ -108,7 +108,7 @@ class Recorder(torch_private.DispatchMode):
 
         def make(item: Any) -> Any:
             kind = type(item)
-            if kind is Fresh:
+            if kind is TensorMeta:
                 results.append(view := item.new_view())
                 return self.stand_ins.create(view)
             results.append(None)

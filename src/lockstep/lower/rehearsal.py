@@ -15,7 +15,7 @@ from lockstep.graph.ir import NUMBER_DTYPES, Failure, Graph, Value, View
 from lockstep.graph.sizes import hint
 from lockstep.lower.builder import GraphBuilder
 from lockstep.lower.history import LoggingReplay
-from lockstep.lower.numbers import Numbers, Symbol
+from lockstep.lower.numbers import NumberNode, Numbers
 from lockstep.lower.recorder import Recorder
 from lockstep.lower.stand_ins import NO_DATA, StandIns
 from lockstep.lower.substitutes import SUBSTITUTES
@@ -107,7 +107,7 @@ class Rehearsal(LoggingReplay):
             return self._exact(template)
         if template in self._from_sizes and not self._takes_numbers:
             return self._exact(template)
-        return Symbol(self.values[template].value, template.example, lambda: self._pin(template)).as_argument()
+        return NumberNode(self.values[template].value, template.example, lambda: self._pin(template)).as_argument()
 
     def _exact(self, number: NumberVar | Number) -> Any:
         """A number in a form that any call takes: a plain one, or a formula in sizes."""

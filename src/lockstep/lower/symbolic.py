@@ -15,7 +15,7 @@ from lockstep.graph import layout, schema, sizes
 from lockstep.graph.ir import Scalar, View, mapped
 from lockstep.graph.signature import Pattern, Signature
 from lockstep.graph.sizes import Size
-from lockstep.lower.probe import NUMBER_EXAMPLES, Fresh, Outcome, Written, signature_of
+from lockstep.lower.probe import NUMBER_EXAMPLES, Outcome, TensorMeta, Written, signature_of
 from lockstep.lower.stand_ins import StandIns
 from lockstep.torch_private import Operator
 from lockstep.trace.ir import TensorType, TensorVar, Trace
@@ -159,12 +159,12 @@ class SymbolicStandIns(StandIns):
         def formulas(expected: Any, found: Any) -> Any:
             if type(expected) in (list, tuple):
                 return type(expected)(map(formulas, expected, found))
-            if type(expected) is not Fresh:
+            if type(expected) is not TensorMeta:
                 return expected if expected is None or type(expected) is Written else found
             shape, strides, _ = self.geometry(found)
             if tuple(map(sizes.hint, shape)) != expected.shape or found.dtype is not expected.dtype:
                 raise Unsupported(f"PyTorch's formula for the size of what {op} returns is wrong")
-            return Fresh(shape, _strides_like(shape, strides, expected), expected.dtype, expected.device)
+            return TensorMeta(shape, _strides_like(shape, strides, expected), expected.dtype, expected.device)
 
         args, kwargs = mapped(args, fake), {name: mapped(part, fake) for name, part in kwargs.items()}
         returned = self.run_view(op, args, kwargs)
@@ -178,7 +178,7 @@ def _at_hints(part: Any) -> Any:
     return View(part.value, tuple(map(sizes.hint, part.shape)), tuple(map(sizes.hint, part.strides)))
 
 
-def _strides_like(shape: tuple[int, ...], strides: tuple[int, ...], eager: Fresh) -> tuple[int, ...]:
+def _strides_like(shape: tuple[int, ...], strides: tuple[int, ...], eager: TensorMeta) -> tuple[int, ...]:
     """Where a fake kernel lays out its result differently from eager's, eager's order of dimensions wins."""
     for each in (strides, layout.dense_strides(shape, layout.memory_order(eager.strides))):
         if all(

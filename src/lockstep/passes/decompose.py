@@ -9,7 +9,7 @@ from typing import Any, cast
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema, uses
 from lockstep.graph.ir import Graph, Live, Node, Op, Require, Scalar, Value, View
-from lockstep.graph.loops import POSITION, STORE, Apply, Attention, Check, Loop, Matmul
+from lockstep.graph.loops import POSITION, STORE, Apply, Assert, Attention, Loop, Matmul
 from lockstep.graph.sizes import Undecided, hint
 from lockstep.graph.writes import Write, partial_writes
 from lockstep.passes.emitter import BASIC, Abilities, Emitter
@@ -30,7 +30,7 @@ def decompose(graph: Graph, keep: Collection[str] = (), abilities: Abilities = B
         if isinstance(node, Op | Require | Attention):
             node = uses.with_values(node, state.same)
         if isinstance(node, Require):
-            node = Loop(Check(node.failure), node.condition.numel, (layout.walk(node.condition),), None, node.where)
+            node = Loop(Assert(node.failure), node.condition.numel, (layout.walk(node.condition),), None, node.where)
         if not isinstance(node, Op):
             state.nodes.append(node)
             continue

@@ -10,7 +10,7 @@ import torch
 
 from lockstep.graph import layout, loops
 from lockstep.graph.ir import Failure, Node, Op, Value, View
-from lockstep.graph.loops import STORE, Apply, Check, Expr, Loop, ReduceColumns, ReduceRows, Scatter
+from lockstep.graph.loops import STORE, Apply, Assert, Expr, Loop, ReduceColumns, ReduceRows, Scatter
 from lockstep.graph.sizes import Size, hint
 from lockstep.passes.terms import Decline, Term, constant, gather, where
 
@@ -68,7 +68,7 @@ class Emitter:
     def require(self, condition: Term, reason: str) -> None:
         failure = Failure(f"{reason} at {self.where}")
         self.nodes.append(
-            Loop(Check(failure), condition.numel, (condition.walk(condition.memory_order()),), None, self.where)
+            Loop(Assert(failure), condition.numel, (condition.walk(condition.memory_order()),), None, self.where)
         )
 
     def index(self, index: Term, size: int, wraps: bool = False, ignored: Term | None = None) -> Term:

@@ -15,8 +15,8 @@ from lockstep.graph.loops import (
     POSITION,
     STORE,
     Apply,
+    Assert,
     Attention,
-    Check,
     Expr,
     Gather,
     Loop,
@@ -40,7 +40,7 @@ def inline(graph: Graph, free_per_row: bool = False) -> Graph:
     stored = graph.escaping
     for node in graph.nodes:
         if isinstance(node, Loop):
-            readers.update(() if isinstance(node.action, Check) else {view.value for view in node.loads})
+            readers.update(() if isinstance(node.action, Assert) else {view.value for view in node.loads})
             stored.update(view.value for view in node.gathers)
             if isinstance(node.action, Scatter):
                 stored.add(node.action.target.value)
@@ -121,7 +121,7 @@ def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr])
             body = _read_through(definition, view, needed)
         except _NotAffine:
             continue
-        repeats = layout.distinct(view) != node.size and not isinstance(node.action, Check)
+        repeats = layout.distinct(view) != node.size and not isinstance(node.action, Assert)
         if repeats and (_is_strided(body) if view.value in cheap else not _is_row_lookup(body)):
             continue  # a broadcast would repeat the work
         growth = uses * (_tree_size(body) - 1)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lockstep.graph import properties
 from lockstep.graph.ir import Graph, Node, Op, Value
-from lockstep.graph.loops import Attention, Check, Loop, Matmul
+from lockstep.graph.loops import Assert, Attention, Loop, Matmul
 from lockstep.passes.rules import rule_for
 
 
@@ -14,7 +14,7 @@ def prune(graph: Graph) -> Graph:
     """Checks, random draws and library calls stay, since they can raise or move the random stream."""
     needed, kept, checks = graph.escaping, [], dict[object, Loop]()
     for node in graph.nodes:
-        if isinstance(node, Loop) and isinstance(node.action, Check):
+        if isinstance(node, Loop) and isinstance(node.action, Assert):
             checks.setdefault((node.size, node.body), node)
     first_checks = set(checks.values())
     for node in reversed(graph.nodes):

@@ -42,7 +42,7 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Replay:
+class ReplayPlan:
     """Positions count the inputs, the outputs, and then the new contents of the host's inputs."""
 
     memory: Plan
@@ -76,7 +76,7 @@ def can_capture(node: Op) -> bool:
     return not any(type(part) is Scalar for part in operands((node.args, tuple(node.kwargs.values()))))
 
 
-def plan_replay(graph: Graph, device: torch.device) -> Replay:
+def plan_replay(graph: Graph, device: torch.device) -> ReplayPlan:
     """The inputs and outputs of `graph` name their devices."""
     on_host = [value for value in graph.tensors if value.device != device]
     places = {value: position for position, value in enumerate(graph.tensors)}
@@ -93,7 +93,9 @@ def plan_replay(graph: Graph, device: torch.device) -> Replay:
     captured = [step for stage in stages if stage.captured for step in stage.steps if isinstance(step, Op)]
     used = {memory.places[view.value] for node in captured for view in views(node)}
     static = {place.where for place in used if place.region is Region.TENSOR} - hosted
-    return Replay(memory, stages, values, homes, written, static, carried, hosted - carried, _pool_bytes(graph, memory))
+    return ReplayPlan(
+        memory, stages, values, homes, written, static, carried, hosted - carried, _pool_bytes(graph, memory)
+    )
 
 
 def _steps(nodes: Sequence[Node]) -> list[Step]:
@@ -161,7 +163,7 @@ def _pool_bytes(graph: Graph, memory: Plan) -> int:
     return max(accumulate(changes))
 
 
-def replay_text(replay: Replay) -> str:
+def replay_text(replay: ReplayPlan) -> str:
     lines = [f"library results: {replay.pool_bytes} bytes", f"static tensors: {len(replay.static)}"]
     for number, (steps, captured, waits, end) in enumerate(replay.stages):
         calls = [step for step in steps if isinstance(step, Op)]

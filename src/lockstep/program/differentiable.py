@@ -70,7 +70,7 @@ class DifferentiableProgram:
         first = len(lowered.interface.outputs)
         place = {value: first + position for position, value in enumerate(extras)}
         self._nodes = [
-            _Piece(self, piece, values, [place[v] for v in values])
+            _PieceBackward(self, piece, values, [place[v] for v in values])
             for piece, values in zip(pending.pieces, saved, strict=True)
         ]
         self._overwritten = [(graph.tensors.index(value), place.get(value)) for value in graph.updates]
@@ -164,7 +164,7 @@ def _returning(lowered: Lowered, extras: Sequence[Value], as_is: set[Value]) -> 
     return Lowered(graph, interface, signature=lowered.signature)
 
 
-class _Piece:
+class _PieceBackward:
     """The backward of one piece, compiled when it is first needed."""
 
     def __init__(self, owner: DifferentiableProgram, piece: Piece, saved: list[Value], places: list[int]) -> None:
@@ -240,7 +240,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 class _CompiledBackward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, state: tuple[_Piece, RepeatableCall, Binding | None, list[Any]], *inputs: torch.Tensor
+        ctx: Any, state: tuple[_PieceBackward, RepeatableCall, Binding | None, list[Any]], *inputs: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         ctx.piece, ctx.call, ctx.binding, outputs = state
         ctx.numbers = ctx.call.numbers

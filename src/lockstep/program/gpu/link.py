@@ -18,14 +18,16 @@ from lockstep.kernels.triton import code, philox, tiling
 from lockstep.kernels.triton.code import ALIGNMENT, NAMED_WORDS, Access, Form, Source
 from lockstep.kernels.triton.generate import KernelForm
 from lockstep.plan.memory import Region
-from lockstep.plan.replay import Launches, Replay
+from lockstep.plan.replay import Launches, ReplayPlan
 from lockstep.program.gpu.device import Device, Launcher
 
 WORD = 8
 _NARROW = (1 << 31) - (1 << 20)  # below this, indices fit in 32 bits, with room for a tile's masked lanes
 
 
-class Piece(NamedTuple):
+class WorkItem(NamedTuple):
+    """The blocks and arguments of one kernel or mask, which runs alone or in a batch."""
+
     form: Form
     blocks: int
     words: list[int]
@@ -41,13 +43,13 @@ class Bound(NamedTuple):
         self.launcher(self.blocks, (frame, arena, *self.words))
 
 
-def piece_of(launch: Launch, form: KernelForm, first_check: int, buffers: Sequence[int]) -> Piece:
+def item_of(launch: Launch, form: KernelForm, first_check: int, buffers: Sequence[int]) -> WorkItem:
     words = [launch.length // form.unit, launch.bands, first_check, *launch.sizes, *buffers]
-    return Piece(form, tiling.blocks(launch, form.tile), words)
+    return WorkItem(form, tiling.blocks(launch, form.tile), words)
 
 
 class Linked:
-    def __init__(self, replay: Replay, device: Device, tune: Callable[[Launch, KernelForm], KernelForm]) -> None:
+    def __init__(self, replay: ReplayPlan, device: Device, tune: Callable[[Launch, KernelForm], KernelForm]) -> None:
         self._places, self._device, self._tune = replay.memory.places, device, tune
         self.carried: dict[int, int] = {}  # the byte in the frame at which each of those positions starts
         end = self._carry(replay, replay.carried & replay.written, NAMED_WORDS * WORD)
@@ -62,19 +64,19 @@ class Linked:
         self.failures: list[Failure] = []  # the status is a position in this list
         self.aligned: set[int] = set()  # the positions whose addresses kernels take to be aligned
         self.advances: list[int] = []  # for each stage, how far its masks move the generator's offset
-        pieces: dict[Launches, list[Piece]] = {}
+        items: dict[Launches, list[WorkItem]] = {}
         for stage in replay.stages:
             self.advances.append(0)
             for step in stage.steps:
                 if not isinstance(step, Op):
-                    pieces[step] = [each for node in step if (each := self._piece(node, len(step) == 1)).blocks]
-        self.sources = {step: _source(each) for step, each in pieces.items() if each}
+                    items[step] = [each for node in step if (each := self._item(node, len(step) == 1)).blocks]
+        self.sources = {step: _source(each) for step, each in items.items() if each}
         launchers = device.load(list(self.sources.values()))
         self.launches = {
-            step: self._bound(pieces[step], each) for step, each in zip(self.sources, launchers, strict=True)
+            step: self._bound(items[step], each) for step, each in zip(self.sources, launchers, strict=True)
         }
 
-    def _carry(self, replay: Replay, positions: set[int], start: int) -> int:
+    def _carry(self, replay: ReplayPlan, positions: set[int], start: int) -> int:
         for position in sorted(positions):
             self.carried[position] = start = start + -start % ALIGNMENT
             start += replay.values[position].nbytes
@@ -99,7 +101,7 @@ class Linked:
             self.aligned.add(where)
         return Access(region is Region.ARENA, aligned), words
 
-    def _piece(self, node: Launch | Philox, alone: bool) -> Piece:
+    def _item(self, node: Launch | Philox, alone: bool) -> WorkItem:
         if isinstance(node, Philox):
             return self._mask(node)
         kernel, tile = node.kernel, tiling.choose(node)
@@ -116,28 +118,28 @@ class Linked:
         first_check = len(self.failures)
         self.failures += node.failures
         words = [word for _, words in buffers for word in words]
-        return piece_of(node, self._tune(node, form) if alone else form, first_check, words)
+        return item_of(node, self._tune(node, form) if alone else form, first_check, words)
 
-    def _mask(self, node: Philox) -> Piece:
+    def _mask(self, node: Philox) -> WorkItem:
         draw = philox.draw_of(node, self._device.resident_threads)
         access, mask = self._address(node.result, 0, True)
         limit = philox.threshold(node.probability, node.compared_in)
         words = [node.result.size, draw.threads, limit, self.advances[-1], *mask]
         self.advances[-1] += draw.advance
-        return Piece(philox.MaskForm(draw.lanes, access, draw.counters >= _NARROW), draw.blocks, words)
+        return WorkItem(philox.MaskForm(draw.lanes, access, draw.counters >= _NARROW), draw.blocks, words)
 
-    def _bound(self, pieces: Sequence[Piece], launcher: Launcher) -> Bound:
-        if len(pieces) == 1:
-            return Bound(launcher, pieces[0].blocks, tuple(pieces[0].words))
-        numbers = {form: number for number, form in enumerate(_forms(pieces))}
-        words, shift, blocks = code.batch_table([(each.blocks, numbers[each.form], each.words) for each in pieces])
+    def _bound(self, items: Sequence[WorkItem], launcher: Launcher) -> Bound:
+        if len(items) == 1:
+            return Bound(launcher, items[0].blocks, tuple(items[0].words))
+        numbers = {form: number for number, form in enumerate(_forms(items))}
+        words, shift, blocks = code.batch_table([(each.blocks, numbers[each.form], each.words) for each in items])
         table = torch.tensor(words, dtype=torch.int64, device=self._device.where)
         return Bound(launcher, blocks, (table.data_ptr(), shift), table)
 
 
-def _forms(pieces: Sequence[Piece]) -> tuple[Form, ...]:
-    return tuple(dict.fromkeys(piece.form for piece in pieces))
+def _forms(items: Sequence[WorkItem]) -> tuple[Form, ...]:
+    return tuple(dict.fromkeys(item.form for item in items))
 
 
-def _source(pieces: Sequence[Piece]) -> Source:
-    return code.single(pieces[0].form) if len(pieces) == 1 else code.batch(_forms(pieces))
+def _source(items: Sequence[WorkItem]) -> Source:
+    return code.single(items[0].form) if len(items) == 1 else code.batch(_forms(items))

@@ -19,7 +19,7 @@ from lockstep.graph.ir import Op
 from lockstep.kernels.triton.code import ALIGNMENT
 from lockstep.plan.allocator import padded
 from lockstep.plan.memory import Region
-from lockstep.plan.replay import Replay
+from lockstep.plan.replay import ReplayPlan
 from lockstep.program.gpu.link import Linked
 from lockstep.program.planned import typed
 
@@ -34,7 +34,7 @@ class _Parts(NamedTuple):
 
 
 class Placement:
-    def __init__(self, replay: Replay, linked: Linked, inputs: int) -> None:
+    def __init__(self, replay: ReplayPlan, linked: Linked, inputs: int) -> None:
         self._replay, self._linked, self._inputs = replay, linked, inputs
         self._homes = np.array(replay.homes, dtype=np.int64)
         self._watched = self._flags(replay.static)

@@ -59,7 +59,7 @@ def _fastest(device: Device, launch: Launch, forms: list[KernelForm]) -> int:
         scratch = torch.zeros(size, dtype=torch.uint8, device=device.where)
         frame = torch.full((NAMED_WORDS + 1,), scratch.data_ptr(), dtype=torch.int64, device=device.where)
         for form, launcher in zip(forms, device.load(sources), strict=True):
-            _, blocks, words = link.piece_of(launch, form, 0, buffers)
+            _, blocks, words = link.item_of(launch, form, 0, buffers)
             bound = link.Bound(launcher, blocks, tuple(words))
             times.append(device.seconds(partial(bound.start, frame.data_ptr(), scratch.data_ptr())))
     times[0] *= _WORTH_CHANGING
