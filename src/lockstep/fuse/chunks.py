@@ -16,7 +16,7 @@ from lockstep.fuse.commit import overwrites
 from lockstep.fuse.ir import Instruction, Kernel, Launch
 from lockstep.graph import uses
 from lockstep.graph.ir import Graph, Live, Node, Value, View
-from lockstep.graph.loops import Matmul, with_views
+from lockstep.graph.loops import Matmul
 from lockstep.graph.sizes import Size, hint, variable
 
 _FEWEST_ROWS = 512
@@ -166,4 +166,4 @@ def _product_part(node: Matmul, part: Live, start: int, small: dict[Value, Value
     else:
         node = replace(node, left=rows_of(node.left, 0), out=rows_of(node.out, 0))
     live = part._replace(summed=node.live.summed) if node.live else None
-    return with_views(replace(node, live=live), lambda view: view._replace(value=small.get(view.value, view.value)))
+    return uses.renamed(replace(node, live=live), lambda value: small.get(value, value))

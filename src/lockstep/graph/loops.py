@@ -7,9 +7,9 @@ each count, or has no dimensions and gives the same one always. So every address
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -20,8 +20,6 @@ from lockstep.graph.sizes import hint, quotient
 
 if TYPE_CHECKING:
     from lockstep.graph.text import Names
-
-N = TypeVar("N", bound="Matmul | Attention")
 
 POSITION = Value(torch.int64, 1 << 62)
 """Its element i is i, so a view of it is an index expression. It takes no memory."""
@@ -279,12 +277,6 @@ class Attention:
     def defines(self) -> list[Value]:
         gradients = (self.to_query, self.to_key, self.to_value, self.to_bias)
         return [view.value for view in (gradients if self.grad else (self.out, self.top, self.total)) if view]
-
-
-def with_views(node: N, change: Callable[[View], View]) -> N:
-    """`node` with each of its views replaced."""
-    views = {each.name: view for each in fields(node) if type(view := getattr(node, each.name)) is View}
-    return replace(node, **{name: change(view) for name, view in views.items()})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from lockstep.graph.ir import Graph, Live, Node, Scalar, Value, View
+from lockstep.graph.ir import Graph, Live, Node, Op, Scalar, Value, View, mapped
 from lockstep.graph.loops import Apply, Gather, Scatter
 
 T = TypeVar("T")
@@ -45,6 +45,12 @@ def spliced(graph: Graph, replacements: Mapping[Node, Sequence[Node]]) -> Graph:
 def with_values(node: N, others: Mapping[Value, Value]) -> N:
     """The node, reading `others` in place of their keys. A node that reads none of them is returned as it is."""
     return node if others.keys().isdisjoint(node.reads) else renamed(node, lambda value: others.get(value, value))
+
+
+def with_arguments(node: Op, change: Callable[[Any], Any]) -> Op:
+    """The call with each argument changed, or each item of one that is a list."""
+    kwargs = {name: mapped(part, change) for name, part in node.kwargs.items()}
+    return replace(node, args=mapped(node.args, change), kwargs=kwargs)
 
 
 def renamed(whole: T, change: Callable[[Value], Value]) -> T:

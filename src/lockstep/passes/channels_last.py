@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from lockstep.errors import Unsupported
-from lockstep.graph import layout, properties, schema
+from lockstep.graph import layout, properties, schema, uses
 from lockstep.graph.ir import CPU, Graph, Node, Op, Pass, Scalar, Value, View, operands
 from lockstep.passes.rules import rule_for
 
@@ -54,8 +54,6 @@ class _Rewrite:
         follows = not isinstance(node, Op) or _takes_any_layout(node)
 
         def read(part: Any) -> Any:
-            if type(part) is list or type(part) is tuple:
-                return type(part)(map(read, part))
             if type(part) not in (View, Scalar) or part.value not in self.moved:
                 return part
             if follows and (found := self._in_new_value(part)):
@@ -69,7 +67,7 @@ class _Rewrite:
 
         if not isinstance(node, Op):
             return replace(node, condition=read(node.condition))
-        given = replace(node, args=read(node.args), kwargs={name: read(part) for name, part in node.kwargs.items()})
+        given = uses.with_arguments(node, read)
         if not follows:
             return given
         if _is_convolution(node):  # its other results are the weight's and the bias's gradients

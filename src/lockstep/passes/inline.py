@@ -24,6 +24,7 @@ from lockstep.graph.loops import (
     Scatter,
 )
 from lockstep.graph.sizes import hint
+from lockstep.graph.uses import with_values
 
 _CHEAP_STEPS = 8  # distinct operations that are worth repeating to avoid a trip to memory
 _LONG_ROW = 128
@@ -58,8 +59,8 @@ def inline(graph: Graph, free_per_row: bool = False) -> Graph:
             for value in depending.pop(changed, ()):
                 for definitions in (cheap, nearby, copies):
                     definitions.pop(value, None)
-        if isinstance(node, Matmul | Attention) and not copies.keys().isdisjoint(node.reads):
-            node = loops.with_views(node, lambda view: view._replace(value=copies.get(view.value, view.value)))
+        if isinstance(node, Matmul | Attention):
+            node = with_values(node, copies)
         if isinstance(node, Loop):
             node = _substitute(node, cheap, nearby)
             if original := _copied(node):

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lockstep.graph import layout, properties, schema, uses
-from lockstep.graph.ir import Graph, Live, Node, Op, Value, View, mapped, operands
+from lockstep.graph.ir import Graph, Live, Node, Op, Value, View, operands
 from lockstep.graph.loops import Partition
 from lockstep.graph.sizes import Undecided, hint, quotient
 from lockstep.passes import row_wise
@@ -213,14 +213,14 @@ class _Rewrite:
             if role or (reads_rows and self.choice.is_loss(node)):
                 self._convert(node, role or Role.ROWS)
             else:
-                self.nodes.append(_reading(node, self._as_packed) if reads_rows else node)
+                self.nodes.append(uses.with_arguments(node, self._as_packed) if reads_rows else node)
 
     def _emit(self, op: Any, result: View, *args: Any, live: Live | None = None) -> View:
         self.nodes.append(Op(op, args, {}, (result,), (), self.where, live))
         return result
 
-    def _as_packed(self, view: View) -> View:
-        inside = view.value in self.region.values and view.value not in self.region.vanishing
+    def _as_packed(self, view: Any) -> Any:
+        inside = type(view) is View and view.value in self.region.values and view.value not in self.region.vanishing
         return (self.choice.packed(view) or view) if inside else view
 
     def _live(self, width: int) -> Live | None:
@@ -240,8 +240,8 @@ class _Rewrite:
         by_row = row_wise.row_operands(node, role, self.rows)
         made = row_wise.row_results(node, role, self.rows)
 
-        def read(view: View) -> View:
-            if view not in by_row:
+        def read(view: Any) -> Any:
+            if type(view) is not View or view not in by_row:
                 return view
             matrix = self._gather(by_row[view])
             if row_wise.is_transposed(node, role, view):
@@ -256,10 +256,8 @@ class _Rewrite:
         wide = by_row.values() if role is not Role.PRODUCT else ()
         width = max((view.numel // self.rows for view in (*wide, *made)), key=hint)
         live = self._live(width) if role is Role.ROWS else Live(self.count, self.rows, width, role is Role.SUMMED)
-        node = replace(
-            _reading(node, read), results=tuple(map(write, node.results)), updates=tuple(map(write, node.updates))
-        )
-        self.nodes.append(replace(node, live=live))
+        results, updates = tuple(map(write, node.results)), tuple(map(write, node.updates))
+        self.nodes.append(replace(uses.with_arguments(node, read), results=results, updates=updates, live=live))
         for view in made:
             if view.value in self.packed:
                 self._restore(view)
@@ -271,11 +269,3 @@ class _Rewrite:
         packed, whole = (View(value, shape, (shape[1], 1)) for value in (self.packed[view.value], view.value))
         moved = self._emit(aten.index_select.default, layout.new_dense(view.dtype, shape), packed, 0, self.rank)
         self._emit(aten.masked_fill.Scalar, whole, moved, View(self.skipped.value, (self.rows, 1), (1, 0)), 0)
-
-
-def _reading(node: Op, change: Callable[[View], View]) -> Op:
-    def changed(part: Any) -> Any:
-        return change(part) if type(part) is View else part
-
-    kwargs = {name: mapped(part, changed) for name, part in node.kwargs.items()}
-    return replace(node, args=mapped(node.args, changed), kwargs=kwargs)
