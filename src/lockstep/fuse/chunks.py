@@ -1,7 +1,8 @@
 """Takes the logits from their product, through the loss, to their gradient's products a few hundred rows at a time.
 
 Only one chunk of them is then ever in memory. Smaller chunks would fit a cache, but each reads the whole weight again.
-The nodes for all the chunks define the same values, a part each, so this comes last.
+This runs when a shape is linked, and is not in the list of passes, because the number of chunks depends on the call's
+sizes. The nodes for all the chunks define the same values, a part each, so no pass could follow it.
 """
 
 from __future__ import annotations
@@ -13,8 +14,9 @@ import torch
 
 from lockstep.fuse.commit import overwrites
 from lockstep.fuse.ir import Instruction, Kernel, Launch
+from lockstep.graph import uses
 from lockstep.graph.ir import Graph, Live, Node, Value, View
-from lockstep.graph.loops import Matmul, with_views
+from lockstep.graph.loops import Matmul
 from lockstep.graph.sizes import Size, hint, variable
 
 _FEWEST_ROWS = 512
@@ -101,8 +103,7 @@ def _chunked(graph: Graph, maker: Matmul, live: Live, count: int) -> Graph | Non
             else:
                 bands = range(*(node.bands * edge // count for edge in (number, number + 1)))
                 nodes.append(_launch_part(node, part, start, bands, small))
-    replaced: dict[Node, Sequence[Node]] = {**dict.fromkeys(members, ()), members[1]: nodes}
-    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))
+    return uses.spliced(graph, {**dict.fromkeys(members, ()), members[1]: nodes})
 
 
 def _rest(rows: int, start: int, most: int) -> int:
@@ -165,4 +166,4 @@ def _product_part(node: Matmul, part: Live, start: int, small: dict[Value, Value
     else:
         node = replace(node, left=rows_of(node.left, 0), out=rows_of(node.out, 0))
     live = part._replace(summed=node.live.summed) if node.live else None
-    return with_views(replace(node, live=live), lambda view: view._replace(value=small.get(view.value, view.value)))
+    return uses.renamed(replace(node, live=live), lambda value: small.get(value, value))

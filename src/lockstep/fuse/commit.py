@@ -10,19 +10,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from lockstep.fuse.ir import Launch
-from lockstep.graph import layout
+from lockstep.graph import layout, uses
 from lockstep.graph.ir import Graph, Node, Op, Value
-from lockstep.graph.loops import STORE, Check, Const, Expr, Gather, Loop, Scatter, takes
+from lockstep.graph.loops import STORE, Assert, Const, Expr, Gather, Loop, Scatter, takes
 
 
 def can_fail(node: Node) -> bool:
     if isinstance(node, Launch):
         return bool(node.failures)
-    return isinstance(node, Op) or (isinstance(node, Loop) and isinstance(node.action, Check))
+    return isinstance(node, Op) or (isinstance(node, Loop) and isinstance(node.action, Assert))
 
 
 def _is_range_check(node: Node) -> bool:
-    return isinstance(node, Loop) and isinstance(node.action, Check) and node.action.failure.check is None
+    return isinstance(node, Loop) and isinstance(node.action, Assert) and node.action.failure.check is None
 
 
 def commit_point(nodes: Sequence[Node]) -> int:
@@ -120,7 +120,7 @@ def writable_in_place(graph: Graph, nodes: Sequence[Node]) -> set[Value]:
     """The inputs whose new contents can be computed straight into their own memory."""
     commit = commit_point(nodes)
     defined = {value: position for position, node in enumerate(nodes) for value in node.defines}
-    last_read = {value: position for position, node in enumerate(nodes) for value in node.reads}
+    last_read = uses.last_reads(nodes)
     writable = set(versions(replace(graph, nodes=tuple(nodes))).values())
     for target, final in graph.updates.items():
         position = defined.get(final, -1)

@@ -6,36 +6,44 @@ see, and operands of operators that have no rule, keep eager's strides.
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from lockstep.errors import Unsupported
-from lockstep.graph import layout, schema
-from lockstep.graph.ir import CPU, Graph, Node, Op, Scalar, Value, View, operands
+from lockstep.graph import layout, properties, schema, uses
+from lockstep.graph.ir import CPU, Graph, Node, Op, Pass, Scalar, Value, View, operands
 from lockstep.passes.rules import rule_for
 
-_CONVOLUTIONS = ("convolution", "convolution_backward")
+
+def channels_last(graph: Graph, moved: Mapping[Value, View] | None = None) -> Graph:
+    """For a backward that is a graph of its own, `moved` has the values that were moved in its forward."""
+    return _Rewrite(moved or {}).run(graph)
 
 
-class ChannelsLast:
-    """A pass that remembers what it moved, so that a backward can be given the values that its forward saved."""
+def channels_last_in_forward(forward: Graph) -> tuple[Graph, Pass]:
+    """Also returns the pass for each of the forward's backwards, which must read saved values in their new layout."""
+    rewrite = _Rewrite({})
+    return rewrite.run(forward), partial(channels_last, moved=rewrite.moved)
 
-    def __init__(self) -> None:
-        self._moved: dict[Value, View] = {}  # a walk of the new value, in the order of the old one's elements
 
-    def __call__(self, graph: Graph) -> Graph:
-        if not self._moved and not any(_is_convolution(node) for node in graph.nodes):
+class _Rewrite:
+    def __init__(self, moved: Mapping[Value, View]) -> None:
+        self.moved = dict(moved)  # a walk of the new value, in the order of the old one's elements
+
+    def run(self, graph: Graph) -> Graph:
+        if not self.moved and not any(_is_convolution(node) for node in graph.nodes):
             return graph
         escaping = graph.escaping
-        if not escaping.isdisjoint(self._moved):
+        if not escaping.isdisjoint(self.moved):
             raise Unsupported("a gradient is one of the forward's own tensors")
         nodes: list[Node] = []
         restored: dict[Value, Value] = {}
         for node in graph.nodes:
-            if _is_convolution(node) or any(value in self._moved for value in node.reads):
+            if _is_convolution(node) or any(value in self.moved for value in node.reads):
                 node = self._rewritten(node, escaping, restored, nodes)
             nodes.append(node)
         return replace(graph, nodes=tuple(nodes))
@@ -46,14 +54,12 @@ class ChannelsLast:
         follows = not isinstance(node, Op) or _takes_any_layout(node)
 
         def read(part: Any) -> Any:
-            if type(part) is list or type(part) is tuple:
-                return type(part)(map(read, part))
-            if type(part) not in (View, Scalar) or part.value not in self._moved:
+            if type(part) not in (View, Scalar) or part.value not in self.moved:
                 return part
             if follows and (found := self._in_new_value(part)):
                 return found
             if part.value not in restored:
-                source = self._moved[part.value]
+                source = self.moved[part.value]
                 copy = layout.new_dense(source.dtype, source.shape)
                 nodes.append(Op(torch.ops.aten.clone.default, (source,), {}, (copy,), (), node.where))
                 restored[part.value] = copy.value
@@ -61,7 +67,7 @@ class ChannelsLast:
 
         if not isinstance(node, Op):
             return replace(node, condition=read(node.condition))
-        given = replace(node, args=read(node.args), kwargs={name: read(part) for name, part in node.kwargs.items()})
+        given = uses.with_arguments(node, read)
         if not follows:
             return given
         if _is_convolution(node):  # its other results are the weight's and the bias's gradients
@@ -81,7 +87,7 @@ class ChannelsLast:
         if not isinstance(view, View) or not view.numel:
             return None
         order = layout.memory_order(view.strides)
-        walk = layout.compose(self._moved[view.value], layout.walk(view, order))
+        walk = layout.compose(self.moved[view.value], layout.walk(view, order))
         found = walk and layout.reshape(walk, [view.shape[dim] for dim in order])
         return found and layout.permute(found, [order.index(dim) for dim in range(len(order))])
 
@@ -92,19 +98,20 @@ class ChannelsLast:
         walk = layout.walk(moved, layout.memory_order(result.strides))
         if layout.is_sequential(walk):
             return result
-        self._moved[result.value] = walk
+        self.moved[result.value] = walk
         return moved
 
 
 def _is_convolution(node: Node) -> bool:
-    if not isinstance(node, Op) or schema.name_of(node.op) not in _CONVOLUTIONS:
+    if not isinstance(node, Op) or node.op not in properties.CONVOLUTION:
         return False
     return node.args[0].value.device == CPU and rule_for(node) is not None
 
 
 def _takes_any_layout(node: Op) -> bool:
     """Random numbers are dealt out in the order of memory."""
-    return rule_for(node) is not None and not schema.sees_storage(node.op) and not schema.draws_random_numbers(node.op)
+    sees_layout = node.op in properties.SEES_STORAGE or schema.draws_random_numbers(node.op)
+    return rule_for(node) is not None and not sees_layout
 
 
 def _can_lead(operand: View, result: View) -> bool:

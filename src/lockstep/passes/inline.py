@@ -15,8 +15,8 @@ from lockstep.graph.loops import (
     POSITION,
     STORE,
     Apply,
+    Assert,
     Attention,
-    Check,
     Expr,
     Gather,
     Loop,
@@ -24,6 +24,7 @@ from lockstep.graph.loops import (
     Scatter,
 )
 from lockstep.graph.sizes import hint
+from lockstep.graph.uses import with_values
 
 _CHEAP_STEPS = 8  # distinct operations that are worth repeating to avoid a trip to memory
 _LONG_ROW = 128
@@ -40,7 +41,7 @@ def inline(graph: Graph, free_per_row: bool = False) -> Graph:
     stored = graph.escaping
     for node in graph.nodes:
         if isinstance(node, Loop):
-            readers.update(() if isinstance(node.action, Check) else {view.value for view in node.loads})
+            readers.update(() if isinstance(node.action, Assert) else {view.value for view in node.loads})
             stored.update(view.value for view in node.gathers)
             if isinstance(node.action, Scatter):
                 stored.add(node.action.target.value)
@@ -58,8 +59,8 @@ def inline(graph: Graph, free_per_row: bool = False) -> Graph:
             for value in depending.pop(changed, ()):
                 for definitions in (cheap, nearby, copies):
                     definitions.pop(value, None)
-        if isinstance(node, Matmul | Attention) and not copies.keys().isdisjoint(node.reads):
-            node = loops.with_views(node, lambda view: view._replace(value=copies.get(view.value, view.value)))
+        if isinstance(node, Matmul | Attention):
+            node = with_values(node, copies)
         if isinstance(node, Loop):
             node = _substitute(node, cheap, nearby)
             if original := _copied(node):
@@ -121,7 +122,7 @@ def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr])
             body = _read_through(definition, view, needed)
         except _NotAffine:
             continue
-        repeats = layout.distinct(view) != node.size and not isinstance(node.action, Check)
+        repeats = layout.distinct(view) != node.size and not isinstance(node.action, Assert)
         if repeats and (_is_strided(body) if view.value in cheap else not _is_row_lookup(body)):
             continue  # a broadcast would repeat the work
         growth = uses * (_tree_size(body) - 1)
