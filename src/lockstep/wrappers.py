@@ -225,7 +225,8 @@ def _start_logging(setting: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(name)s: %(message)s"))
     known = ("recompiles", "breaks", "graphs")
-    chosen = [name for name in setting.split(",") if name in known] or (known if setting == "all" else known[:2])
+    named = [name for name in setting.split(",") if name in (*known, "passes")]
+    chosen = named or (known if setting == "all" else known[:2])
     for name in chosen:
         logger = logging.getLogger(f"lockstep.{name}")
         logger.setLevel(logging.DEBUG)
