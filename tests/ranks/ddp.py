@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import lockstep
-from lockstep.program.differentiable import _Piece
+from lockstep.program.differentiable import _PieceBackward
 
 PLACES = ("step", "inside", "outside")
 # A step has a graph for the model, the loss and the update, and breaks before and after the model and at backward.
@@ -132,7 +132,7 @@ def buckets_are_sent_while_backward_goes_on(place):
         events.append("send")
         return allreduce_hook(group, bucket)
 
-    def run(*args, real=_Piece.run):
+    def run(*args, real=_PieceBackward.run):
         events.append("compute")
         return real(*args)
 
@@ -143,7 +143,7 @@ def buckets_are_sent_while_backward_goes_on(place):
         step = training_step(jit, place, model, lambda model, x: model(x).sum())
         return outcome(model, [events.clear() or step(x) for x in own_batches(4)])
 
-    with mock.patch.object(_Piece, "run", run):
+    with mock.patch.object(_PieceBackward, "run", run):
         compare(train, **COUNTS[place])
     assert events[place == "step" :] == ["compute", "send"] * 3  # a compiled loss comes first
 
