@@ -1,7 +1,9 @@
-"""The exceptions and the warning that cross stage boundaries."""
+"""The exceptions and the warning that cross stage boundaries, and how a fault in Lockstep itself is reported."""
 
 from __future__ import annotations
 
+import logging
+import os
 from dataclasses import dataclass
 
 
@@ -48,3 +50,15 @@ class Rerun(Exception):
 
 class Misfit(Rerun):
     """The sizes or strides of a program's varying inputs are outside what it was compiled for. It has not started."""
+
+
+def is_strict() -> bool:
+    return os.environ.get("LOCKSTEP_STRICT", "0") not in ("", "0")
+
+
+def describe_fault(fault: Exception) -> str:
+    """The reason to give for falling back after a fault in Lockstep. Under LOCKSTEP_STRICT, raises the fault."""
+    if is_strict():
+        raise fault
+    logging.getLogger("lockstep.breaks").debug("internal fault", exc_info=fault)
+    return f"an internal fault ({type(fault).__name__}: {fault}); LOCKSTEP_STRICT=1 raises it"

@@ -20,9 +20,9 @@ from lockstep.capture.positions import Position
 from lockstep.capture.rebuild import Unbuildable
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break
-from lockstep.capture.segment import BreakInfo, Segment, Suspended, describe_fault, finish, is_strict, suspend
+from lockstep.capture.segment import BreakInfo, Segment, Suspended, finish, suspend
 from lockstep.capture.steps import MISS
-from lockstep.errors import GraphBreak, Location, Misfit, Rerun
+from lockstep.errors import GraphBreak, Location, Misfit, Rerun, describe_fault, is_strict
 
 __all__ = ["CallReport", "Dispatcher", "rules"]
 

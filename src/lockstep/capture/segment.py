@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -29,18 +27,6 @@ class BreakInfo:
 
     def __str__(self) -> str:
         return f"{self.where}: {self.reason}" if self.where else self.reason
-
-
-def is_strict() -> bool:
-    return os.environ.get("LOCKSTEP_STRICT", "0") not in ("", "0")
-
-
-def describe_fault(fault: Exception) -> str:
-    """The reason to give for falling back after a fault in Lockstep. Under LOCKSTEP_STRICT, raises the fault."""
-    if is_strict():
-        raise fault
-    logging.getLogger("lockstep.breaks").debug("internal fault", exc_info=fault)
-    return f"an internal fault ({type(fault).__name__}: {fault}); LOCKSTEP_STRICT=1 raises it"
 
 
 class Suspended:

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.capture.segment import describe_fault
-from lockstep.errors import EagerWarning, Rerun, Unsupported
+from lockstep.errors import EagerWarning, Rerun, Unsupported, describe_fault
 from lockstep.graph import layout, randomness, run, schema
 from lockstep.graph.ir import Op, Value
 from lockstep.graph.signature import Binding

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from lockstep import torch_private
-from lockstep.capture.segment import is_strict
-from lockstep.errors import Location, Rerun
+from lockstep.errors import Location, Rerun, is_strict
 from lockstep.fuse.check import verify_launches
 from lockstep.fuse.chunks import chunk_counts, in_chunks
 from lockstep.fuse.commit import can_fail

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from lockstep.capture.segment import is_strict
+from lockstep.errors import is_strict
 from lockstep.fuse.text import fused_text
 from lockstep.graph.check import Malformed, verify_graph, verify_views
 from lockstep.graph.ir import Graph, Pass

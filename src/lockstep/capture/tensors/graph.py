@@ -13,9 +13,9 @@ from lockstep import torch_private
 from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.recording import pin_step
 from lockstep.capture.script import Script
-from lockstep.capture.segment import BreakInfo, describe_fault
+from lockstep.capture.segment import BreakInfo
 from lockstep.capture.steps import Ref
-from lockstep.errors import Location, Unsupported
+from lockstep.errors import Location, Unsupported, describe_fault
 from lockstep.torch_private import is_ordinary
 from lockstep.trace.eager import EagerProgram
 from lockstep.trace.ir import Backend, Call, Check, NumberVar, Program, TensorType, Trace

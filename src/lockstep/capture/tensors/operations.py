@@ -19,11 +19,11 @@ from lockstep.capture.pure import derive, pinned
 from lockstep.capture.registry import FINDERS, Break, Rule, rule
 from lockstep.capture.rules.attributes import FIELD_RULES
 from lockstep.capture.rules.operators import ARRAYS, PURE_TYPES
-from lockstep.capture.segment import describe_fault
 from lockstep.capture.tensors.numbers import NUMBERS
 from lockstep.capture.tensors.recording import TENSORS, TensorRecording
 from lockstep.capture.tensors.sizes import count_elements, shape_of
 from lockstep.capture.values import BY_IDENTITY, BY_VALUE, SCALARS, is_constant
+from lockstep.errors import describe_fault
 from lockstep.torch_private import is_ordinary
 from lockstep.trace import tensor_state
 from lockstep.trace.numbers import takes_runtime_numbers

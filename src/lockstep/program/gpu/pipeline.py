@@ -8,8 +8,7 @@ from functools import cache, partial
 
 import torch
 
-from lockstep.capture.segment import describe_fault
-from lockstep.errors import Location, Unsupported
+from lockstep.errors import Location, Unsupported, describe_fault
 from lockstep.fuse.batches import batch
 from lockstep.fuse.fusion import fuse
 from lockstep.graph import randomness, uses
