@@ -19,6 +19,7 @@ from torch import nn
 import lockstep
 from lockstep import backends
 from lockstep.capture import dispatch
+from lockstep.capture.tensors.builder import TraceBuilder
 from lockstep.capture.tensors.recording import TensorRecording
 from lockstep.errors import Unsupported
 from lockstep.trace.eager import EagerProgram
@@ -258,7 +259,7 @@ def test_a_fault_falls_back_with_no_effect_repeated(where, monkeypatch):
     if where == "backend":
         monkeypatch.setattr(backends, "resolve", lambda *args: fault)
     else:
-        monkeypatch.setattr(TensorRecording, where, fault)
+        monkeypatch.setattr(TensorRecording if where == "graph" else TraceBuilder, where, fault)
     with pytest.raises(ZeroDivisionError, match="injected"):
         strict = lockstep.compile(counting_step()[0])
         strict(), strict()

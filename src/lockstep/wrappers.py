@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import logging
+import operator
 import os
 import sys
 import types
@@ -17,6 +18,7 @@ import torch
 
 from lockstep import torch_private
 from lockstep.capture.dispatch import Dispatcher
+from lockstep.capture.expressions import Apply, Attribute, Label
 from lockstep.capture.interpreter import prelude
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import RULES, Break, name_of, rule, type_rule
@@ -187,20 +189,27 @@ def _disabled(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> An
     raise Break(f"{name_of(function)} is marked with lockstep.disable")
 
 
+def _function_of(rec: Recording, compiled: Compiled) -> Any:
+    ref = rec.guards.operand(compiled)
+    return rec.guards.read(Attribute(ref, "_function"), compiled._function, ref)
+
+
 @type_rule(Compiled, CompiledObject)
 def _inline(rec: Recording, compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
-    return rec.call(rec.read("{0}._function", (rec.operand(compiled),), compiled._function, "{0}"), args, kwargs)
+    return rec.call(_function_of(rec, compiled), args, kwargs)
 
 
 @rule(Compiled.__get__)
 def _bind(rec: Recording, get: Any, compiled: Compiled, obj: Any, cls: type | None = None) -> Any:
-    rec.read("{0}._function", (rec.operand(compiled),), compiled._function, "{0}")
+    _function_of(rec, compiled)
     return get(compiled, obj, cls)
 
 
 @type_rule(ModuleCall)
 def _inline_module(rec: Recording, call: ModuleCall, /, *args: Any, **kwargs: Any) -> Any:
-    rec.expect("{0}.dispatcher is None", (rec.operand(call),), call.dispatcher is None, "whether {0} is disabled")
+    ref = rec.guards.operand(call)
+    is_disabled = Apply(operator.is_, Attribute(ref, "dispatcher"), None)
+    rec.guards.expect(is_disabled, call.dispatcher is None, Label("whether {} is disabled", ref))
     module = holder_of(call, torch_private.COMPILED_CALL, rec.frames[-1].locals[:1] if rec.frames else ())
     if module is None:
         raise Break("a module's compiled call is used apart from the module")

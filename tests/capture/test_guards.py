@@ -267,7 +267,7 @@ def test_ctrl_c_while_recording_unwinds_the_users_blocks(monkeypatch):
     def interrupted(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("lockstep.capture.tensors.recording.TensorRecording.add_call", interrupted)
+    monkeypatch.setattr("lockstep.capture.tensors.builder.TraceBuilder.add_call", interrupted)
     with pytest.raises(KeyboardInterrupt):
         lockstep.compile(torch.no_grad()(lambda x: x + 1), backend="eager")(torch.ones(1))
     assert torch.is_grad_enabled() and gc.get_threshold()[0] < 10_000

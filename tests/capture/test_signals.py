@@ -8,7 +8,7 @@ import torch
 from capture.harness import compare
 
 import lockstep
-from lockstep.capture.tensors.recording import TensorRecording
+from lockstep.capture.tensors.builder import TraceBuilder
 from lockstep.trace.eager import EagerProgram
 
 pytestmark = pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
@@ -129,7 +129,7 @@ def test_an_exception_caught_during_a_recording_is_not_replayed(handle, monkeypa
 
     f, x = lockstep.compile(step, backend="eager"), torch.zeros(1)
     handle(signal.SIGUSR1, expire)
-    signal_after(monkeypatch, TensorRecording, "add_call", signal.SIGUSR1)
+    signal_after(monkeypatch, TraceBuilder, "add_call", signal.SIGUSR1)
     assert f(x) is None
     assert [f(x).item() for _ in range(3)] == [1, 1, 1] and lockstep.stats(f).compiled
 

@@ -12,8 +12,8 @@ import torch
 
 import lockstep
 from lockstep.capture import threads
+from lockstep.capture.tensors.builder import TraceBuilder
 from lockstep.capture.tensors.graph import TraceGraph
-from lockstep.capture.tensors.recording import TensorRecording
 
 pytestmark = pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
 
@@ -154,7 +154,7 @@ def test_a_replay_waits_for_a_recording_that_turns_the_same_queue(monkeypatch, s
 
     replayed, recorded = (lockstep.compile(take, backend="eager") for _ in range(2))
     work.extend([1, 2]), replayed(torch.tensor(1)), replayed(torch.tensor(1))
-    add_call, other = TensorRecording.add_call, threading.Thread(target=lambda: taken.append(replayed(torch.tensor(1))))
+    add_call, other = TraceBuilder.add_call, threading.Thread(target=lambda: taken.append(replayed(torch.tensor(1))))
 
     def paused(*args):
         if other.ident is None:
@@ -164,7 +164,7 @@ def test_a_replay_waits_for_a_recording_that_turns_the_same_queue(monkeypatch, s
         add_call(*args)
 
     monkeypatch.setattr(threads, "_RECORDING_KEEPS_TURN", PATIENCE)
-    monkeypatch.setattr(TensorRecording, "add_call", paused)
+    monkeypatch.setattr(TraceBuilder, "add_call", paused)
     taken.append(recorded(torch.tensor(1)))
     other.join(PATIENCE)
     assert sorted(map(int, taken)) == [1, 2]
@@ -207,7 +207,7 @@ def test_a_loop_sees_a_flag_that_is_set_while_it_runs(name, monkeypatch):
 
         return call
 
-    monkeypatch.setattr(TensorRecording, "add_call", raising_the_flag(TensorRecording.add_call))
+    monkeypatch.setattr(TraceBuilder, "add_call", raising_the_flag(TraceBuilder.add_call))
     monkeypatch.setattr(TraceGraph, "run", raising_the_flag(TraceGraph.run))
     f = lockstep.compile(loop, backend="eager")
     for rounds in (11, 10, 10):  # the first recording takes one more round to tell that the line is polling

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from lockstep.capture.expressions import Ref
 from lockstep.capture.registry import Rule
-from lockstep.capture.steps import Ref
 
 
 class Cache:

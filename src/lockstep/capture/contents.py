@@ -7,6 +7,7 @@ what the segment has read or written since.
 from __future__ import annotations
 
 import enum
+import operator
 import sys
 import threading
 import types
@@ -16,70 +17,33 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from lockstep.capture.effects import adjust
+from lockstep.capture.expressions import Apply, Attribute, Item, Label, Ref
+from lockstep.capture.guards import Fresh
+from lockstep.capture.heap import KeyedView, SequenceView, base_of
 from lockstep.capture.interpreter.iterators import ITEMS, KEYS, VALUES
 from lockstep.capture.interpreter.primitives import MISSING
-from lockstep.capture.recording import Fresh, Recording, adjust
+from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break
-from lockstep.capture.script import is_mutable_class
-from lockstep.capture.steps import underlying
-from lockstep.capture.values import SCALARS, is_constant
+from lockstep.capture.values import SCALARS, is_constant, is_mutable_class, underlying
 
 IDENTITY_HASHES: list[Any] = [object.__hash__, enum.Enum.__hash__]
 DICT_VIEWS = {type(getattr(kind(), part)()): part for kind in (dict, OrderedDict) for part in (KEYS, VALUES, ITEMS)}
 _DIRECT = (dict, OrderedDict, set, frozenset)  # their own operators are safe to use in guards
 
 
-class KeyedView:
-    """An outside dict or set."""
-
-    __slots__ = ("direct", "entry", "keys_guarded", "known", "label", "lazy", "ref")
-
-    def __init__(self, ref: Any, direct: bool, label: str = "{0}[{1}]") -> None:
-        self.ref = ref
-        self.direct = direct
-        self.label = label
-        self.known: dict[Any, Any] = {}
-        self.entry: list[Any] | None = None  # the keys on entry, once there has been a write
-        self.keys_guarded = False
-        self.lazy = False  # whether entries may appear by themselves, as a module's attributes do on import
-
-
-class SequenceView:
-    """An outside list or deque, or an instance of a subclass of tuple. Appending needs no guard."""
-
-    __slots__ = ("appended", "base", "direct", "entry", "items", "known", "length", "ref")
-
-    def __init__(self, ref: Any, sequence: Any) -> None:
-        self.ref = ref
-        self.base: Any = base_of(sequence)
-        self.direct = type(sequence) is self.base
-        self.length = self.base.__len__(sequence)
-        self.entry = list(deque.__iter__(sequence)) if self.base is deque else None
-        self.known: dict[int, Any] = {}  # the items that have been read one by one, by their index on entry
-        self.appended: list[Any] = []
-        self.items: Any = None  # a copy that holds the tracked items, once all of them have been read
-
-
-def base_of(container: Any) -> Any:
-    """The builtin type whose methods reach a container's real contents."""
-    for base in (list, tuple, OrderedDict, dict, set, frozenset, deque):
-        if issubclass(type(container), base):
-            return base
-    return None
-
-
 def keyed_view(rec: Recording, container: Any) -> KeyedView | None:
-    view = rec.views.get(id(container))
+    view = rec.heap.keyed.get(id(container))
     if view is None and id(container) in rec.outside:
-        view = rec.views[id(container)] = KeyedView(rec.outside[id(container)], type(container) in _DIRECT)
+        view = rec.heap.keyed[id(container)] = KeyedView(rec.outside[id(container)], type(container) in _DIRECT)
         view.lazy = container is sys.modules
     return view
 
 
 def sequence_view(rec: Recording, sequence: Any) -> SequenceView | None:
-    view = rec.views.get(id(sequence))
+    view = rec.heap.sequences.get(id(sequence))
     if view is None and type(sequence) is not tuple and id(sequence) in rec.outside:
-        view = rec.views[id(sequence)] = SequenceView(rec.outside[id(sequence)], sequence)
+        view = rec.heap.sequences[id(sequence)] = SequenceView(rec.outside[id(sequence)], sequence)
     return view
 
 
@@ -97,13 +61,13 @@ def as_key(rec: Recording, key: Any, container: Any = None) -> Any:
             for part in items_of(rec, key):
                 as_key(rec, part, container)
         elif isinstance(key, tuple(SCALARS)):
-            rec.fix(key)
+            rec.guards.fix(key)
         elif kind is weakref.ref:
             as_key(rec, rec.call(key, ()))
         elif method is None:
             rec.native(hash, key)
         elif any(method is each for each in IDENTITY_HASHES):
-            rec.distinct.add(kind)
+            rec.guards.distinct.add(kind)
         else:
             raise Break(f"a {kind.__name__}, which has a hash of its own, is used as a key")
     return key
@@ -111,9 +75,9 @@ def as_key(rec: Recording, key: Any, container: Any = None) -> Any:
 
 def fetch(rec: Recording, mapping: Any, key: Any) -> Any:
     """`mapping[key]`, or MISSING."""
-    view = rec.views.get(id(mapping)) or keyed_view(rec, mapping)
+    view = rec.heap.keyed.get(id(mapping)) or keyed_view(rec, mapping)
     if id(key) in rec.symbols or type(key) is not str:
-        symbol = rec.varying(key)
+        symbol = rec.symbols.varying(key)
         if view and view.entry is None and symbol and symbol.ref:
             return read_at(rec, mapping, key, dict.get(mapping, key, MISSING), partial(_read_entry, rec, view))
         as_key(rec, key, mapping)
@@ -124,54 +88,58 @@ def fetch(rec: Recording, mapping: Any, key: Any) -> Any:
         try:
             if value is MISSING and view.keys_guarded:
                 view.known[key] = value
-            elif value is not MISSING and view.entry is None and rec.is_heavy(key):
+            elif value is not MISSING and view.entry is None and rec.is_tensor(key):
                 view.known[key] = _read_by_position(rec, view, mapping, key, value)
             else:
-                view.known[key] = _read_entry(rec, view, rec.operand(key), value)
+                view.known[key] = _read_entry(rec, view, rec.guards.operand(key), value)
         except Fresh:
             if value is not MISSING:
                 raise Break(f"a new {type(key).__name__} is used to look up an existing entry") from None
             view.known[key] = MISSING
     elif not (view.known[key] is MISSING and view.lazy):
-        rec.confirm(view.known[key], dict.get(mapping, key, MISSING))
+        rec.guards.confirm(view.known[key], dict.get(mapping, key, MISSING))
     return view.known[key]
 
 
 def read_at(rec: Recording, container: Any, key: Any, value: Any, read: Callable[[Any, Any], Any]) -> Any:
     """An item whose key or index varies, from a container that has not been changed. `read` takes the key's operand."""
     place = id(container), id(key)
-    if place in rec.varying_items:
-        rec.confirm(rec.varying_items[place], value)
+    if place in rec.heap.varying_items:
+        rec.guards.confirm(rec.heap.varying_items[place], value)
     else:
-        rec.varying_items[place] = read(rec.operand(key), value)
-    return rec.varying_items[place]
+        rec.heap.varying_items[place] = read(rec.guards.operand(key), value)
+    return rec.heap.varying_items[place]
 
 
 def keep_item(rec: Recording, view: KeyedView | SequenceView, container: Any, key: Any) -> None:
     """Once its key is pinned, what `read_at` found is known like any other item. Call this before the first change."""
-    if (place := (id(container), id(key))) in rec.varying_items:
-        view.known.setdefault(key, rec.varying_items[place])
+    if (place := (id(container), id(key))) in rec.heap.varying_items:
+        view.known.setdefault(key, rec.heap.varying_items[place])
 
 
 def _read_entry(rec: Recording, view: KeyedView, key: Any, value: Any) -> Any:
     if value is MISSING:
-        template = "{1} in {0}" if view.direct else "dict.__contains__({0}, {1})"
-        rec.expect(template, (view.ref, key), False, f"the presence of {view.label}")
+        present = Apply(operator.contains if view.direct else dict.__contains__, view.ref, key)
+        rec.guards.expect(present, False, Label(f"the presence of {view.label}", view.ref, key))
         return MISSING
-    return rec.read("{0}[{1}]" if view.direct else "dict.get({0}, {1}, MISSING)", (view.ref, key), value, view.label)
+    entry = Item(view.ref, key) if view.direct else Apply(dict.get, view.ref, key, MISSING)
+    return rec.guards.read(entry, value, Label(view.label, view.ref, key))
 
 
 def _read_by_position(rec: Recording, view: KeyedView, mapping: Any, key: Any, value: Any) -> Any:
     """Hashing a tensor runs Python, which an optimizer's state would do for every parameter on every call."""
     if id(mapping) not in rec.cache.entries:
-        keys, values = (rec.bind(f"[*dict.{part}({{0}})]", (view.ref,), f"{{0}}.{part}()") for part in (KEYS, VALUES))
+        keys, values = (
+            rec.guards.bind(Apply(list, Apply(part, view.ref)), Label("{}.{!s}()", view.ref, part.__name__))
+            for part in (dict.keys, dict.values)
+        )
         rec.cache.entries[id(mapping)] = keys, values, {}
     keys, values, positions = rec.cache.entries[id(mapping)]
     if id(key) not in positions:
         positions.update((id(each), at) for at, each in enumerate(dict.keys(mapping)))
-    operand, position = rec.operand(key), positions[id(key)]
-    rec.expect("{0}[{1}]", (keys, position), operand)
-    return rec.read("{0}[{1}]", (values, position, view.ref, operand), value, "{2}[{3}]")
+    operand, position = rec.guards.operand(key), positions[id(key)]
+    rec.guards.expect(Item(keys, position), operand)
+    return rec.guards.read(Item(values, position), value, Item(view.ref, operand))
 
 
 def raw_keys(container: Any) -> list[Any]:
@@ -183,25 +151,48 @@ def keys_of(rec: Recording, container: Any) -> list[Any]:
     view, keys = keyed_view(rec, container), raw_keys(container)
     if view is not None and not view.keys_guarded:
         entry = keys if view.entry is None else view.entry
-        template, operands = ("[*{0}]", (view.ref,)) if view.direct else ("{1}({0})", (view.ref, raw_keys))
+        source = Apply(list if view.direct else raw_keys, view.ref)
         if not entry and view.direct:
-            rec.expect("not {0}", operands, True, "the emptiness of {0}")
+            expect_truth(rec, view.ref, False)
         elif all(type(key) in SCALARS for key in entry):
-            rec.expect(template, operands, list(entry), "the keys of {0}", "==")
+            rec.guards.expect_equal(source, list(entry), Label("the keys of {}", view.ref))
         else:
-            listed = rec.bind(template, operands, "list({0})")
-            rec.expect("len({0})", (listed,), len(entry), test="==")
+            listed = rec.guards.bind(source, Apply(list, view.ref))
+            rec.guards.expect_equal(Apply(len, listed), len(entry))
             for position, key in enumerate(entry):
-                as_key(rec, rec.read("{0}[{1}]", (listed, position), key))
+                as_key(rec, rec.guards.read(Item(listed, position), key))
         view.keys_guarded = True
     return keys
+
+
+def expect_truth(rec: Recording, container: Any, has_items: bool) -> None:
+    rec.guards.expect(Apply(operator.not_, container), not has_items, Label("the emptiness of {}", container))
+
+
+def length_of(rec: Recording, view: KeyedView | SequenceView, base: Any, length: int) -> int:
+    """The symbol for a container's length on entry."""
+    ref = rec.guards.bind(Apply(len if view.direct else base.__len__, view.ref), Apply(len, view.ref))
+    return rec.symbols.add(length, ref=ref)
+
+
+def increment(rec: Recording, old: Any, new: Any, get: Any, put: Any) -> tuple[Any, ...] | None:
+    """If `new` is `old` plus or minus something, the arguments with which `adjust` can write it."""
+    function, left, right = rec.symbols.sums.get(id(new), (None, None, None))
+    return (rec.guards.fixed(get), rec.guards.fixed(put), function, right) if function and left is old else None
+
+
+def unwrap(rec: Recording, view: Any) -> Any:
+    """The mapping behind a dict view or a mapping proxy."""
+    if id(view) in rec.outside and rec.cache.is_first(view, "mapping"):
+        rec.guards.read(Apply(underlying, ref := rec.outside[id(view)]), underlying(view), ref)
+    return underlying(view)
 
 
 def change_keyed(rec: Recording, method: Any, container: Any, /, *args: Any, **kwargs: Any) -> Any:
     view = keyed_view(rec, container)
     if view is not None and view.entry is None:
         view.entry = [] if view.keys_guarded else raw_keys(container)
-    return rec.write(method, container, *args, **kwargs)
+    return rec.effects.write(method, container, *args, **kwargs)
 
 
 def store(rec: Recording, mapping: Any, key: Any, value: Any = MISSING) -> None:
@@ -215,7 +206,7 @@ def store(rec: Recording, mapping: Any, key: Any, value: Any = MISSING) -> None:
         return
     if value is MISSING:
         change_keyed(rec, base.__delitem__, mapping, key)
-    elif view and (how := rec.increment(view.known.get(key), value, dict.__getitem__, base.__setitem__)):
+    elif view and (how := increment(rec, view.known.get(key), value, dict.__getitem__, base.__setitem__)):
         change_keyed(rec, adjust, mapping, key, *how)
     else:
         change_keyed(rec, base.__setitem__, mapping, key, value)
@@ -236,8 +227,7 @@ def open_sequence(rec: Recording, sequence: Any) -> Any:
         return sequence
     if view.items is None:
         # Pinned like any number, so that reading all of a history that grows by the step learns to be a break.
-        length = rec.bind("len({0})" if view.direct else "{1}({0})", (view.ref, view.base.__len__), "len({0})")
-        rec.pin(rec.symbol(view.length, ref=length))
+        rec.pin(length_of(rec, view, view.base, view.length))
         entry = view.entry if view.base is deque else view.base.__getitem__(sequence, slice(view.length))
         items = [
             view.known[position] if position in view.known else read_item(rec, view, position, item)
@@ -249,8 +239,8 @@ def open_sequence(rec: Recording, sequence: Any) -> Any:
 
 
 def read_item(rec: Recording, view: SequenceView, position: Any, item: Any) -> Any:
-    template = "{0}[{1}]" if view.direct else "{2}({0}, {1})"
-    return rec.read(template, (view.ref, position, view.base.__getitem__), item, "{0}[{1}]")
+    plain = Item(view.ref, position)
+    return rec.guards.read(plain if view.direct else Apply(view.base.__getitem__, view.ref, position), item, plain)
 
 
 def items_of(rec: Recording, container: Any) -> list[Any]:
@@ -267,7 +257,7 @@ def listed(rec: Recording, iterable: Any) -> list[Any] | None:
     if kind is tuple:
         return list(iterable)
     if kind in DICT_VIEWS:
-        mapping = rec.unwrap(iterable)
+        mapping = unwrap(rec, iterable)
         if DICT_VIEWS[kind] == KEYS:
             return keys_of(rec, mapping)
         return [pair if DICT_VIEWS[kind] == ITEMS else pair[1] for pair in entries_of(rec, mapping)]
@@ -287,21 +277,23 @@ def members_of(rec: Recording, iterable: Any) -> list[Any] | None:
 def field(rec: Recording, obj: Any, descriptor: Any) -> Any:
     """Read through a C descriptor: a slot, or a builtin type's attribute. MISSING if it is not set."""
     key = _field_key(obj, descriptor)
-    if key in rec.fields:
+    if key in rec.heap.fields:
         if type(obj) is types.CellType or (is_mutable_class(descriptor.__objclass__) and key[1] is descriptor):
-            rec.confirm(rec.fields[key], read_field(descriptor, obj))
-        return rec.fields[key]
+            rec.guards.confirm(rec.heap.fields[key], read_field(descriptor, obj))
+        return rec.heap.fields[key]
     value = read_field(descriptor, obj)
     if id(obj) in rec.outside or (isinstance(obj, type) and is_mutable_class(obj)):
-        operands = rec.operand(obj), descriptor, descriptor.__name__, read_field
-        template = "{3}({1}, {0})" if value is MISSING else "{1}.__get__({0})"
-        if value is not MISSING and type(obj) in _PLAIN_FIELDS:
-            template = f"{{0}}.{descriptor.__name__}"
-        label = "{0}" if descriptor.__name__ in ("__dict__", "cell_contents", "__func__") else "{0}.{2!s}"
-        value = rec.fields[key] = rec.read(template, operands, value, label)
+        owner, name = rec.guards.operand(obj), descriptor.__name__
+        source: Any = Attribute(owner, name)
+        label = owner if name in ("__dict__", "cell_contents", "__func__") else source
+        if value is MISSING:
+            source = Apply(read_field, descriptor, owner)
+        elif type(obj) not in _PLAIN_FIELDS:
+            source = Apply(descriptor.__get__, owner)
+        value = rec.heap.fields[key] = rec.guards.read(source, value, label)
     elif type(obj) in SCALARS or is_constant(obj):
         rec.pin(obj)
-        rec.fixed(value)
+        rec.guards.fixed(value)
     return value
 
 
@@ -339,17 +331,17 @@ def _changes_no_flag(known: Any, value: Any) -> bool:
 
 def set_field(rec: Recording, obj: Any, descriptor: Any, value: Any = MISSING) -> None:
     is_slot = id(obj) in rec.outside and (type(obj) is types.CellType or is_mutable_class(descriptor.__objclass__))
-    if is_slot and _changes_no_flag(rec.fields.get(_field_key(obj, descriptor), MISSING), value):
+    if is_slot and _changes_no_flag(rec.heap.fields.get(_field_key(obj, descriptor), MISSING), value):
         return
     if value is MISSING:
         field(rec, obj, descriptor)
-        rec.write(_delete_field, obj, descriptor)
-    elif how := rec.increment(rec.fields.get(_field_key(obj, descriptor)), value, _get_field, _set_field):
-        rec.write(adjust, obj, descriptor, *how)
+        rec.effects.write(_delete_field, obj, descriptor)
+    elif how := increment(rec, rec.heap.fields.get(_field_key(obj, descriptor)), value, _get_field, _set_field):
+        rec.effects.write(adjust, obj, descriptor, *how)
     else:
-        rec.write(_set_field, obj, descriptor, value)
+        rec.effects.write(_set_field, obj, descriptor, value)
     if id(obj) in rec.outside:
-        rec.fields[_field_key(obj, descriptor)] = value
+        rec.heap.fields[_field_key(obj, descriptor)] = value
 
 
 def _get_field(obj: Any, descriptor: Any) -> Any:
@@ -366,17 +358,17 @@ def _delete_field(obj: Any, descriptor: Any) -> None:
 
 def instance_dict(rec: Recording, obj: Any) -> dict[str, Any] | None:
     key = id(obj), "__dict__"
-    if key in rec.fields:
-        return rec.fields[key]
+    if key in rec.heap.fields:
+        return rec.heap.fields[key]
     kind = type(obj)
     if issubclass(kind, threading.local):
-        get = vars(threading.local)["__getattribute__"]
-        rec.fields[key] = rec.read("{1}({0}, '__dict__')", (rec.operand(obj), get), get(obj, "__dict__"), "{0}")
-        return rec.fields[key]
+        get, owner = vars(threading.local)["__getattribute__"], rec.guards.operand(obj)
+        rec.heap.fields[key] = rec.guards.read(Apply(get, owner, "__dict__"), get(obj, "__dict__"), owner)
+        return rec.heap.fields[key]
     if not kind.__dictoffset__:
         return None
     if id(obj) not in rec.outside and is_constant(obj):
-        return rec.fixed(vars(obj))
+        return rec.guards.fixed(vars(obj))
     if type(lookup(rec, kind, "__dict__")) not in (types.GetSetDescriptorType, types.MemberDescriptorType):
         if id(obj) in rec.outside or lookup(rec, kind, "__dict__") is not MISSING:
             raise Break(f"the attributes of a {kind.__name__} are out of reach")
@@ -384,13 +376,14 @@ def instance_dict(rec: Recording, obj: Any) -> dict[str, Any] | None:
     namespace = object.__getattribute__(obj, "__dict__")
     if id(obj) in rec.outside:
         plain = type(lookup(rec, kind, "__getattribute__")) is types.WrapperDescriptorType
-        template = "{0}.__dict__" if plain else "object.__getattribute__({0}, '__dict__')"
+        owner = rec.outside[id(obj)]
+        source = Attribute(owner, "__dict__") if plain else Apply(object.__getattribute__, owner, "__dict__")
         alias = namespace.get("__name__") if isinstance(obj, types.ModuleType) else None
-        if alias and hasattr(ref := rec.outside[id(obj)], "alias"):
-            ref.alias = alias
-        rec.fields[key] = rec.read(template, (rec.outside[id(obj)],), namespace, "{0}")
+        if alias and type(owner) is Ref:
+            owner.alias = alias
+        rec.heap.fields[key] = rec.guards.read(source, namespace, owner)
         if view := keyed_view(rec, namespace):
-            view.label, view.lazy = "{0}.{1!s}", True
+            view.label, view.lazy = "{}.{!s}", True
     return namespace
 
 
@@ -402,7 +395,8 @@ def behind_proxy(rec: Recording, obj: Any) -> Any:
         referent = obj.__sizeof__.__self__
     except (AttributeError, ReferenceError):
         raise Break("it uses a weak proxy of a class, or of an object that has gone") from None
-    return rec.read("{0}.__sizeof__.__self__", (rec.operand(obj),), referent, "{0}")
+    proxy = rec.guards.operand(obj)
+    return rec.guards.read(Attribute(Attribute(proxy, "__sizeof__"), "__self__"), referent, proxy)
 
 
 def lookup(rec: Recording, cls: type, name: str, after: type | None = None) -> Any:
@@ -423,7 +417,8 @@ def lookup(rec: Recording, cls: type, name: str, after: type | None = None) -> A
 def bases_of(rec: Recording, cls: type) -> tuple[type, ...]:
     order = _MRO.__get__(cls)
     if rec.cache.is_first(cls, "bases") and _can_change(cls):
-        rec.expect("{0}.__mro__", (rec.operand(cls),), rec.operand(order), "the bases of {0}", "==")
+        owner = rec.guards.operand(cls)
+        rec.guards.expect_equal(Attribute(owner, "__mro__"), rec.guards.operand(order), Label("the bases of {}", owner))
     return order
 
 
@@ -436,20 +431,20 @@ def _can_change(cls: type) -> bool:
 
 def class_view(rec: Recording, cls: type) -> KeyedView:
     namespace = underlying(vars(cls))
-    if id(namespace) not in rec.views:
-        rec.objects.append(cls)
-        proxy = rec.bind("{0}.__dict__", (rec.operand(cls),), "{0}")
-        rec.views[id(namespace)] = KeyedView(proxy, True, "{0}.{1!s}")
-    return rec.views[id(namespace)]
+    if id(namespace) not in rec.heap.keyed:
+        rec.guards.objects.append(cls)
+        proxy = rec.guards.bind(Attribute(owner := rec.guards.operand(cls), "__dict__"), owner)
+        rec.heap.keyed[id(namespace)] = KeyedView(proxy, True, "{}.{!s}")
+    return rec.heap.keyed[id(namespace)]
 
 
 def class_entry(rec: Recording, cls: type, name: str) -> Any:
     value = vars(cls).get(name, MISSING)
     if not _can_change(cls):
-        return rec.fixed(value)
+        return rec.guards.fixed(value)
     view = class_view(rec, cls)
     if name not in view.known:
         view.known[name] = _read_entry(rec, view, name, value)
     elif view.known[name] is not MISSING:
-        rec.confirm(view.known[name], value)
+        rec.guards.confirm(view.known[name], value)
     return view.known[name]

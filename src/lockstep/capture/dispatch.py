@@ -10,7 +10,7 @@ from typing import Any
 
 from lockstep.capture import interrupts, rules, threads, values
 from lockstep.capture.interpreter.decode import Code
-from lockstep.capture.interpreter.frames import Frame, user_location
+from lockstep.capture.interpreter.frames import FUNCTION, Frame, user_location
 from lockstep.capture.interpreter.machine import Machine, Raised
 from lockstep.capture.interpreter.opcodes import NEWEST_VERSION, VERSION
 from lockstep.capture.journal import Journal, graph_log
@@ -18,10 +18,11 @@ from lockstep.capture.output import OutputFailed
 from lockstep.capture.policy import Hint, Kind, Policy
 from lockstep.capture.positions import Position
 from lockstep.capture.rebuild import Unbuildable
+from lockstep.capture.recorder import Recorder
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break
+from lockstep.capture.script import MISS
 from lockstep.capture.segment import BreakInfo, Segment, Suspended, finish, suspend
-from lockstep.capture.steps import MISS
 from lockstep.errors import GraphBreak, Location, Misfit, Rerun, describe_fault, is_strict
 
 __all__ = ["CallReport", "Dispatcher", "rules"]
@@ -51,6 +52,8 @@ class _Abort(BaseException):
 
 
 class Dispatcher:
+    new_recorder = Recorder
+
     def __init__(self, new_recording: Callable[..., Recording] = Recording, fullgraph: bool = False) -> None:
         self.new_recording = new_recording
         self.fullgraph = fullgraph
@@ -244,37 +247,52 @@ class Dispatcher:
         first, args, kwargs = roots
         call.compiled = False
         started = time.perf_counter()
-        rec = self.new_recording(first if args is None else [], self.policy)
-        rec.held, call.frames, cause = held, rec.frames, None
+        recorder = self.new_recorder(self.new_recording(first if args is None else [], self.policy), held)
+        call.frames, cause = recorder.frames, None
         try:
             try:
-                rec.begin_frames() if args is None else rec.begin_call(first, args, kwargs)
+                recorder.begin_frames() if args is None else recorder.begin_call(first, args, kwargs)
             except Raised as raised:
-                rec.throw(raised.error)
-            rec.run()
+                recorder.throw(raised.error)
+            recorder.run()
         except Break as stop:
-            if rec.abandoned:  # it has run natively up to a loop's next iteration, where a new segment can start
-                self._finish(position, rec, None, start)
-                return suspend(rec, None)
-            cause = BreakInfo(rec.where() or start, stop.reason)
+            if (
+                recorder.attempt.abandoned
+            ):  # it has run natively up to a loop's next iteration, where a new segment can start
+                self._finish(position, recorder, None, start)
+                return suspend(recorder, None)
+            cause = BreakInfo(recorder.attempt.where() or start, stop.reason)
         except Exception as fault:
-            return self._after_fault(position, rec, fault, first, args, kwargs)
-        if rec.error is not None:
-            return rec.outcome()
+            return self._after_fault(position, recorder, fault, first, args, kwargs)
+        if recorder.error is not None:
+            return recorder.outcome()
         if cause and self.fullgraph:
-            _unwind(rec.frames)
+            _unwind(recorder.frames)
             raise GraphBreak(str(cause))
-        state = suspend(rec, cause) if cause else rec.result
-        call.frames = rec.frames or None
-        segment = self._finish(position, rec, state, start)
+        state = suspend(recorder, cause) if cause else recorder.result
+        call.frames = recorder.frames or None
+        segment = self._finish(position, recorder, state, start)
         if segment is not None:
             segment.recording_seconds, segment.reason = time.perf_counter() - started, reason
             position.add(segment)
-        if cause and segment and len(call.tensor_free_breaks) < MOST_POSITIONS and (free := rec.tensor_free_callers()):
+        if (
+            cause
+            and segment
+            and len(call.tensor_free_breaks) < MOST_POSITIONS
+            and (free := self._tensor_free_callers(recorder.frames))
+        ):
             call.tensor_free_breaks = _extended(call.tensor_free_breaks, (position, segment, free))
         elif cause:
             self.journal.warn(cause, _LEAVES)
         return state
+
+    def _tensor_free_callers(self, frames: list[Frame]) -> list[tuple[Code, Hint]]:
+        """The functions on the stack that have made no torch call, outermost first, with hints to run them natively."""
+        return [
+            (frame.code, Hint(Kind.NATIVE_FUNCTION, user_location(frames[:depth]), frame.code.title))
+            for depth, frame in enumerate(frames)
+            if depth and frame.state == FUNCTION and not (frame.code.is_own or frame.code in self.policy.uses_tensors)
+        ]
 
     def _merge_tensor_free_breaks(self, call: CallReport) -> None:
         """Report the breaks in functions that had done nothing with tensors when they broke.
@@ -295,41 +313,43 @@ class Dispatcher:
             for cause in causes:
                 self.journal.warn(cause, _LEAVES)
 
-    def _finish(self, position: Position, rec: Recording, state: Any, start: Location | None) -> Segment | None:
-        self.policy.learn(rec.new_hints)
+    def _finish(self, position: Position, recorder: Recorder, state: Any, start: Location | None) -> Segment | None:
+        self.policy.learn(recorder.attempt.new_hints)
         try:
-            rec.close()
-            if rec.abandoned is None:
-                return finish(rec, state, start)
+            recorder.rec.close()
+            if recorder.attempt.abandoned is None:
+                return finish(recorder, state, start)
         except Unbuildable as error:
-            rec.abandon(error.reason)
+            recorder.attempt.abandon(error.reason)
         except Exception as fault:
-            rec.abandon(describe_fault(fault))
-        assert rec.abandoned is not None
-        where, position.latest_reason, hint = rec.abandoned
+            recorder.attempt.abandon(describe_fault(fault))
+        assert recorder.attempt.abandoned is not None
+        where, position.latest_reason, hint = recorder.attempt.abandoned
         if hint:
             self.policy.hints[hint] = position.latest_reason
         elif position.latest_reason:
             cause = BreakInfo(where or start, position.latest_reason)
             if self.fullgraph:
-                _unwind(rec.frames)
+                _unwind(recorder.frames)
                 raise GraphBreak(str(cause))
             self.journal.warn(cause, "can't replay this call, and runs it eagerly")
         return None
 
-    def _after_fault(self, position: Position, rec: Recording, fault: Exception, *roots: Any) -> Any:
+    def _after_fault(self, position: Position, recorder: Recorder, fault: Exception, *roots: Any) -> Any:
         """Carry on natively from the call that Lockstep failed on, which has had no effect yet."""
-        if is_strict() or (rec.pending is None and rec.started):
-            _unwind(rec.frames)
+        if is_strict() or (recorder.pending is None and recorder.started):
+            _unwind(recorder.frames)
             raise fault
         position.budget.credit, position.latest_reason = 0, describe_fault(fault)
-        self.journal.warn(BreakInfo(rec.where(), position.latest_reason), "runs the rest of this call eagerly")
-        if rec.held:
-            rec.held.release()
-        machine = Machine(rec.frames)
+        self.journal.warn(
+            BreakInfo(recorder.attempt.where(), position.latest_reason), "runs the rest of this call eagerly"
+        )
+        if recorder.held:
+            recorder.held.release()
+        machine = Machine(recorder.frames)
         try:
-            if rec.pending or roots[1] is not None:
-                machine.apply(*(rec.pending or roots))
+            if recorder.pending or roots[1] is not None:
+                machine.apply(*(recorder.pending or roots))
         except Raised as raised:
             machine.throw(raised.error)
         machine.run()

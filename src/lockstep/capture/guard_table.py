@@ -6,33 +6,23 @@ Python code for a model's guards takes seconds to compile. The table is ready at
 from __future__ import annotations
 
 import ctypes
-import re
-import sys
+import operator
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
+from itertools import chain
 from typing import Any
 
-from lockstep.capture.steps import DISTINCT, EACH, Ref, Step, call_template, evaluator
+from lockstep.capture.expressions import Apply, Attribute, Distinct, Expression, Guard, Item, List, Ref, Tuple, TypeOf
 from lockstep.native.ir import I1, I32, I64, PTR, VOID, Function, Module, Reg, Variable
 from lockstep.native.jit import Library
 
 # A row is: operation, test, the place of the result or of the expected value, a count, and that many operands' places.
 _SAME, _ITEM, _ATTRIBUTE, _CONTAINS, _NOT, _LENGTH, _KEYS, _LIST, _TUPLE, _DISTINCT, _CALL, _TYPE = range(12)
-_DIRECT = {
-    "{0}": _SAME,
-    "{0}[{1}]": _ITEM,
-    "{1} in {0}": _CONTAINS,
-    "not {0}": _NOT,
-    "len({0})": _LENGTH,
-    "[*{0}]": _KEYS,
-    f"[{EACH}]": _LIST,
-    f"({EACH})": _TUPLE,
-    DISTINCT: _DISTINCT,
-    "type({0})": _TYPE,
-}
-_TESTS = {None: 0, "is": 1, "==": 2}
+_BY_CLASS = {Item: _ITEM, Attribute: _ATTRIBUTE, List: _LIST, Tuple: _TUPLE, Distinct: _DISTINCT}
+_BY_FUNCTION = {id(operator.contains): _CONTAINS, id(operator.not_): _NOT, id(len): _LENGTH, id(list): _KEYS}
+_STORE, _IS, _EQUALS = range(3)
 _FALSE = 3  # the place of False, after the three roots. True follows it.
 _PY_EQ = 2
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # of 2 ** 64: multiplying by it spreads addresses over the high bits
@@ -40,32 +30,38 @@ _TYPE_FIELD, _ITEMS_FIELD = object.__basicsize__ // 8 - 1, list.__basicsize__ //
 
 
 class GuardTable:
-    """`run` returns None if a guard fails, and otherwise a list with each variable's value at `places[name]`."""
+    """`run` returns None if a guard fails, and otherwise a list with each variable's value at `places[ref]`."""
 
-    def __init__(self, roots: Sequence[Ref], guards: Sequence[Step]) -> None:
+    def __init__(self, roots: Sequence[Ref], guards: Sequence[Ref | Guard]) -> None:
         self.size = len(guards)
-        self.places = {root.name: place for place, root in enumerate(roots)}
+        self.places = {root: place for place, root in enumerate(roots)}
         self._values: list[Any] = [*[None] * len(roots), False, True]
         self._constants: dict[int, int] = {}
-        self._rows = array("i")
-        tested: set[tuple[int, ...]] = set()
+        self._rows: dict[tuple[int, ...], None] = {}  # a guard that has passed would pass again, so none is repeated
         for step in guards:
-            operation, constants = _plan(step.template, 0 if EACH in step.template else len(step.operands))
-            places = [self._place(each) for each in (*constants, *step.operands)]
-            if step.target:
-                self.places[step.target] = len(self._values)
-                self._values.append(None)
-            place = self.places[step.target] if step.target else self._place(step.expected)
-            row = (operation, _TESTS[step.test], place, len(places), *places)
-            if row not in tested:  # guards change nothing, so one that has passed would pass again
-                tested.add(row)
-                self._rows.extend(row)
-        self._rows.append(0)  # the first operand is read even where a last row has none
-        self._count, self._address, self._walk = len(tested), self._rows.buffer_info()[0], _walker()
+            if isinstance(step, Ref):
+                self.places[step] = self._store(step.source)
+            else:
+                self._add_row(step.source, _EQUALS if step.by_value else _IS, self._place(step.expected))
+        self._words = array("i", chain(*self._rows, [0]))  # the first operand is read even where a last row has none
+        self._count, self._address, self._walk = len(self._rows), self._words.buffer_info()[0], _walker()
+        self._rows.clear()
+
+    def _add_row(self, source: Any, test: int, place: int) -> None:
+        operation, operands = _operation(source, test)
+        self._rows[operation, test, place, len(operands), *map(self._place, operands)] = None
+
+    def _store(self, source: Any) -> int:
+        place = len(self._values)
+        self._values.append(None)
+        self._add_row(source, _STORE, place)
+        return place
 
     def _place(self, operand: Any) -> int:
         if type(operand) is Ref:
-            return self.places[operand.name]
+            return self.places[operand]
+        if issubclass(type(operand), Expression):
+            return self._store(operand)
         if id(operand) not in self._constants:
             self._constants[id(operand)] = len(self._values)
             self._values.append(operand)
@@ -80,16 +76,17 @@ class GuardTable:
             return None
 
 
-@lru_cache(maxsize=2048)
-def _plan(template: str, count: int) -> tuple[int, tuple[Any, ...]]:
-    """The operation for a template, and the constants that go before the step's operands."""
-    if template in _DIRECT:
-        return _DIRECT[template], ()
-    if attribute := re.fullmatch(r"\{0\}\.(\w+)", template):
-        return _ATTRIBUTE, (sys.intern(attribute[1]),)
-    if template == call_template(count - 1) or re.fullmatch(r"\(\{1\} \S+ \{2\}\)", template):
-        return _CALL, ()  # an operator's function is its first operand
-    return _CALL, (evaluator(template, count),)
+def _operation(source: Any, test: int) -> tuple[int, Sequence[Any]]:
+    """The operation that computes an expression, and its operands."""
+    kind = type(source)
+    if kind in _BY_CLASS:
+        return _BY_CLASS[kind], source.operands
+    if kind is TypeOf and test == _IS:
+        return _TYPE, source.operands
+    if kind is Apply and not source.keywords:
+        direct = _BY_FUNCTION.get(id(source.operands[0]))
+        return (direct, source.operands[1:]) if direct else (_CALL, source.operands)
+    return (_CALL, (source.compute, *source.operands)) if issubclass(kind, Expression) else (_SAME, (source,))
 
 
 @cache
@@ -107,12 +104,12 @@ def _walker() -> Callable[..., int]:
             _require(f, _identical(row.operand(0).load(PTR, _TYPE_FIELD), slots.load(PTR, place)))
         with f.when(operation.test("ne", _TYPE)):
             result = row.evaluate(operation)
-            with f.when(test.test("eq", _TESTS[None])):
+            with f.when(test.test("eq", _STORE)):
                 f.call("PyList_SetItem", I32, values, place, result)
-            with f.when(test.test("ne", _TESTS[None])):
+            with f.when(test.test("ne", _STORE)):
                 expected = slots.load(PTR, place)
                 same = Variable(_identical(result, expected).cast("zext", I32))
-                with f.when(test.test("eq", _TESTS["=="]) & same.get().test("eq", 0)):
+                with f.when(test.test("eq", _EQUALS) & same.get().test("eq", 0)):
                     same.set(f.call("PyObject_RichCompareBool", I32, result, expected, f.constant(_PY_EQ, I32)))
                 f.call("Py_DecRef", VOID, result)
                 _require(f, same.get().test("eq", 1))
@@ -141,7 +138,7 @@ class _Row:
         cases: dict[int, Callable[[], Reg]] = {
             _SAME: lambda: self._owned(first),
             _ITEM: lambda: f.call("PyObject_GetItem", PTR, first, self.operand(1)),
-            _ATTRIBUTE: lambda: f.call("PyObject_GetAttr", PTR, self.operand(1), first),
+            _ATTRIBUTE: lambda: f.call("PyObject_GetAttr", PTR, first, self.operand(1)),
             _CONTAINS: lambda: self._boolean(f.call("PySequence_Contains", I32, first, self.operand(1))),
             _NOT: lambda: self._boolean(f.call("PyObject_Not", I32, first)),
             _LENGTH: lambda: self._integer(f.call("PyObject_Size", I64, first)),

@@ -35,7 +35,8 @@ class Kind(IntEnum):
     UNTRACEABLE_CALL = auto()  # a call of the torch function named by `subject`
     REFUSED_CALL = auto()  # any torch call, because the backend refused one
     FAILED_OUTPUT = auto()  # printing or logging, which raised an error when it was deferred
-    TRAINING_LOOP = auto()  # starting the next iteration; with no line, there is no such loop to break at
+    TRAINING_LOOP = auto()  # starting the next iteration
+    NO_TRAINING_LOOP = auto()  # no break: backward is called many times, but there is no loop to break at
     OPTIMIZER_STATE = auto()  # no break: the optimizer's state was created ahead once, and is not again
     DYNAMIC_SHAPES = auto()  # no break: there is at least one DYNAMIC_DIM hint
     DYNAMIC_DIM = auto()  # no break: the size is symbolic, and `subject` is the input's name and the dim

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from lockstep.capture.expressions import describe
 from lockstep.capture.policy import MOST_VARIANTS, Budget, Hint, Kind, Policy
 from lockstep.capture.segment import Segment
-from lockstep.capture.steps import PINNED
 
 
 class Position:
@@ -42,12 +42,12 @@ class Position:
         script, nearest = max(zip(scripts, filter(None, failures), strict=True), key=lambda pair: pair[1].position)
         step = nearest.step
         # A size is often pinned as a number before its tensor is checked.
-        resized = script.first_failure(*roots, ignoring=PINNED) if step.label == PINNED else nearest
+        resized = script.first_failure(*roots, ignoring_pins=True) if step.pins else nearest
         if resized and policy.learn(resized.hints):
             self.variants = [each for each in self.variants if each.run is not None]
         reason = nearest.text + (f" (read at {step.where})" if step.where else "")
-        if step.label == PINNED:
-            return reason, Hint(Kind.PINNED_VALUE, step.where, step.operands[0].describe())
+        if step.pins:
+            return reason, Hint(Kind.PINNED_VALUE, step.where, describe(step.pins))
         if step.where and not step.explain:  # a guard with a message of its own covers many lines
             unstable = Hint(Kind.UNSTABLE_VALUE, step.where)
             self.budget.suspects.append((unstable, f"what this line reads keeps changing: {nearest.text}"))

@@ -14,12 +14,14 @@ from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
-from lockstep.capture.contents import DICT_VIEWS, as_key, base_of, entries_of, items_of, lookup
+from lockstep.capture.contents import DICT_VIEWS, as_key, entries_of, items_of, lookup, unwrap
+from lockstep.capture.expressions import Apply, Label
+from lockstep.capture.guards import Fresh
+from lockstep.capture.heap import base_of
 from lockstep.capture.interpreter.decode import decode
 from lockstep.capture.interpreter.machine import Raised
-from lockstep.capture.recording import Fresh, Recording
+from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break, name_of
-from lockstep.capture.steps import call_template
 from lockstep.capture.values import SCALARS, TUPLE_LIKE, Symbol, is_constant
 
 # What may wait until after the program, where it is too late to raise an exception or to take another branch.
@@ -33,7 +35,7 @@ def data(rec: Recording, value: Any, symbols: list[Symbol]) -> Any:
     """A copy of `value` that native code may inspect freely. The symbols in it are added to `symbols`."""
     kind = type(value)
     if kind in SCALARS:
-        if symbol := rec.varying(value):
+        if symbol := rec.symbols.varying(value):
             symbols.append(symbol)
         return value
     if is_constant(value):
@@ -47,10 +49,10 @@ def data(rec: Recording, value: Any, symbols: list[Symbol]) -> Any:
             return {pinned(rec, key): data(rec, item, symbols) for key, item in entries_of(rec, value)}
         return kind([pinned(rec, item) for item in items_of(rec, value)])
     if kind in DICT_VIEWS:
-        return getattr(data(rec, dict(entries_of(rec, rec.unwrap(value))), symbols), DICT_VIEWS[kind])()
+        return getattr(data(rec, dict(entries_of(rec, unwrap(rec, value))), symbols), DICT_VIEWS[kind])()
     if kind.__module__ == "typing" or (isinstance(value, (*SCALARS, enum.Enum)) and _has_stock_text(rec, kind)):
         if id(value) in rec.outside:
-            rec.fix(value)
+            rec.guards.fix(value)
         return value
     if base_of(value) is tuple and not kind.__dictoffset__ and _has_stock_text(rec, kind):
         for item in items_of(rec, value):
@@ -112,16 +114,22 @@ def _pin_all(rec: Recording, symbols: Sequence[Symbol]) -> None:
         rec.pin(symbol.value)
 
 
+def applied(rec: Recording, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Apply:
+    """A call for the guards to make. `function` is an operand already."""
+    return Apply(
+        function, *map(rec.guards.operand, args), **{name: rec.guards.operand(arg) for name, arg in kwargs.items()}
+    )
+
+
 def _before_program(
     rec: Recording, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: Any, symbols: list[Symbol]
 ) -> Any:
-    operands = (function, *map(rec.operand, (*args, *kwargs.values())))
-    template = (len(args) == 2 and _INFIX.get(function)) or call_template(len(args), list(kwargs))
+    source = applied(rec, operator.add if function is operator.iadd else function, args, kwargs)
     if type(value) is bool:
-        rec.expect(template, operands, value)
+        rec.guards.expect(source, value)
         return value
-    ref = rec.bind(template, operands)
-    return rec.symbol(value, ref=ref) if function in _ARITHMETIC else rec.track(ref, value)
+    ref = rec.guards.bind(source)
+    return rec.symbols.add(value, ref=ref) if function in _ARITHMETIC else rec.guards.track(ref, value)
 
 
 def _from_program(
@@ -131,20 +139,20 @@ def _from_program(
     in_program = not kwargs and not (can_wait and any(symbol.call for symbol in symbols))
     if in_program and (var := rec.arithmetic(function, args, value)) is not None:
         if type(value) is not bool:
-            return rec.symbol(value, var=var)
-        rec.check(Symbol(value, var=var))
+            return rec.symbols.add(value, var=var)
+        rec.check(var)
         return value
     if not can_wait:
         raise Fresh
     _exclude_errors(rec, function, args, symbols)
-    return rec.symbol(value, call=(function, args, kwargs), inputs=tuple(symbols))
+    return rec.symbols.add(value, call=(function, args, kwargs), inputs=tuple(symbols))
 
 
 def _can_wait(rec: Recording, function: Any, args: tuple[Any, ...], value: Any) -> bool:
     if function in (min, max):
         return len(set(map(type, args[0]))) == 1  # or the result's type would depend on the values
     if function in (operator.truediv, operator.mod) and type(args[0]) is not str:
-        return not rec.varying(args[1])
+        return not rec.symbols.varying(args[1])
     return function in _SAFE_LATER and type(value) is not bool and not (function is round and type(value) is int)
 
 
@@ -172,11 +180,11 @@ def _exclude_errors(rec: Recording, function: Any, args: tuple[Any, ...], symbol
 
 def identity_of(rec: Recording, _: Any, obj: Any) -> int:
     """The rule for `id`."""
-    if id(obj) not in rec.id_symbols:
+    if id(obj) not in rec.symbols.addresses:
         if id(obj) in rec.outside:
-            rec.distinct.add(type(obj))
-        rec.id_symbols[id(obj)] = rec.symbol(id(obj), call=(id, (obj,), {}))
-    return rec.id_symbols[id(obj)]
+            rec.guards.distinct.add(type(obj))
+        rec.symbols.addresses[id(obj)] = rec.symbols.add(id(obj), call=(id, (obj,), {}))
+    return rec.symbols.addresses[id(obj)]
 
 
 def query(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -185,34 +193,26 @@ def query(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         for arg in (*args, *kwargs.values()):
             if type(arg) in SCALARS or type(arg) is tuple:
                 as_key(rec, arg)
-        operands = (rec.operand(function), *map(rec.operand, (*args, *kwargs.values())))
+        source = applied(rec, rec.guards.operand(function), args, kwargs)
     except Fresh:
         raise Break(f"{name_of(function)} is passed an object made in the same call") from None
-    key = ("query", *kwargs, *(each if type(each) in (str, int) else id(each) for each in operands))
+    key = ("query", *kwargs, *(each if type(each) in (str, int) else id(each) for each in source.operands))
     if key not in rec.cache.results:
         try:
             value = rec.native(function, *args, **kwargs)
         except Raised as raised:
-            template = call_template(len(args) + 1, list(kwargs))
-            rec.expect(template, (_error_of, *operands), rec.operand(type(raised.error)), "the error from {1}")
+            label = Label("the error from {}", source.operands[0])
+            rec.guards.expect(
+                Apply(_error_of, source.compute, *source.operands), rec.guards.operand(type(raised.error)), label
+            )
             raise
-        rec.cache.results[key] = rec.read(call_template(len(args), list(kwargs)), operands, value), operands
+        rec.cache.results[key] = rec.guards.read(source, value), source
     return rec.cache.results[key][0]
 
 
-def _error_of(function: Any, /, *args: Any, **kwargs: Any) -> type | None:
+def _error_of(function: Any, *args: Any) -> type | None:
     try:
-        function(*args, **kwargs)
+        function(*args)
     except Exception as error:
         return type(error)
     return None
-
-
-_INFIX = {
-    getattr(operator, name): f"({{1}} {symbol} {{2}})"
-    for name, symbol in zip(
-        ("add", "iadd", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lt", "le", "eq", "ne", "gt", "ge"),
-        ("+", "+", "-", "*", "/", "//", "%", "**", "<", "<=", "==", "!=", ">", ">="),
-        strict=True,
-    )
-}

@@ -10,23 +10,21 @@ import functools
 import operator
 import types
 from collections import OrderedDict, deque
+from collections.abc import Sequence
 from typing import Any
 
-from lockstep.capture.contents import DICT_VIEWS, base_of, native_base, read_field
+from lockstep.capture.contents import DICT_VIEWS, native_base, read_field
+from lockstep.capture.effects import Effect
+from lockstep.capture.expressions import Apply, List, Ref, Tuple
+from lockstep.capture.heap import base_of
 from lockstep.capture.interpreter.frames import Frame, detached
 from lockstep.capture.interpreter.primitives import MISSING
-from lockstep.capture.recording import Effect, Recording
-from lockstep.capture.steps import EACH, Ref, Step, call_template, underlying
-from lockstep.capture.values import SCALARS, is_constant
+from lockstep.capture.recording import Recording
+from lockstep.capture.values import SCALARS, is_constant, underlying
 
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__")
 _EXCEPTION_FIELDS = ("args", "__cause__", "__context__", "__suppress_context__", "__traceback__")
 _IMMUTABLE = (operator.itemgetter, operator.attrgetter)
-_STATEMENTS = {
-    dict.__setitem__: "{0}[{1}] = {2}",
-    OrderedDict.__setitem__: "{0}[{1}] = {2}",
-    list.append: "{0}.append({1})",
-}
 
 
 class Unbuildable(Exception):
@@ -40,41 +38,36 @@ class _NotYet(Exception):
 
 class Builder:
     def __init__(self, rec: Recording) -> None:
-        self.rec = rec
-        self.built: dict[int, Any] = dict.fromkeys(map(id, rec.spent))
+        self.rec, self.script = rec, rec.script
+        self.built: dict[int, Any] = dict.fromkeys(map(id, rec.effects.spent))
         self._unfilled: list[Any] = []
-        self._promised = {id(effect.result) for effect in rec.effects if effect.result is not None}
+        self._promised = {id(effect.result) for effect in rec.effects.entries if effect.result is not None}
         self._keep_alive: list[Any] = []
 
     def perform(self, effect: Effect) -> None:
-        kwargs = effect.kwargs or {}
-        operands = tuple(map(self.operand, (*effect.args, *kwargs.values())))
-        self.fill()
-        exact = getattr(effect.function, "__objclass__", None) is type(effect.args[0]) if effect.args else False
-        if exact and effect.function in _STATEMENTS:
-            self._step(_STATEMENTS[effect.function], *operands)
-            return
-        template = call_template(len(effect.args), list(kwargs))
-        ref = self._bind(template, effect.function, *operands)
-        if effect.result is not None:
-            self.built[id(effect.result)] = ref
+        function, args = effect.function, effect.args
+        call = self._whole(function, args, effect.kwargs)
+        exact = args and getattr(function, "__objclass__", None) is type(args[0])
+        if exact and function in (dict.__setitem__, OrderedDict.__setitem__):  # which is quicker as a statement
+            self.script.effects.append(Apply(operator.setitem, *call.operands[1:]))
+        elif effect.result is None:
+            self.script.effects.append(call)
+        else:
+            self.built[id(effect.result)] = self.script.bind_effect(call)
 
     def fill(self) -> None:
         waiting = []
         while self._unfilled:
             value = self._unfilled.pop()
             try:
-                steps = [(template, tuple(map(self.operand, parts))) for template, *parts in _contents(value)]
+                steps = [Apply(function, *map(self.operand, args)) for function, *args in _contents(value)]
             except _NotYet:
                 waiting.append(value)
                 continue
-            for template, operands in steps:
-                self._step(template, *operands)
+            self.script.effects += steps
         self._unfilled = waiting
 
     def operand(self, value: Any) -> Any:
-        if type(value) is _Literal:
-            return value.value
         if id(value) not in self.built:
             if id(value) in self._promised:
                 raise _NotYet
@@ -82,36 +75,36 @@ class Builder:
             self.built[id(value)] = self._make(value)
         return self.built[id(value)]
 
-    def _step(self, template: str, *operands: Any) -> None:
-        self.rec.script.effects.append(Step(template, operands))
+    def _applied(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Apply:
+        return Apply(function, *map(self.operand, args), **{name: self.operand(arg) for name, arg in kwargs.items()})
 
-    def _bind(self, template: str, *operands: Any) -> Ref:
-        return self.rec.script.bind(Step(template, operands), self.rec.script.effects)
+    def _whole(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Apply:
+        """A call that may look into its arguments, so they are filled first."""
+        call = self._applied(function, args, kwargs)
+        self.fill()
+        return call
 
-    def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Ref:
-        operands = map(self.operand, (*args, *kwargs.values()))
-        return self._bind(call_template(len(args), list(kwargs)), function, *operands)
+    def _call(self, function: Any, *args: Any) -> Ref:
+        return self.script.bind_effect(self._applied(function, args, {}))
 
     def _make(self, value: Any) -> Any:
         rec, kind = self.rec, type(value)
-        symbol = rec.varying(value)
+        symbol = rec.symbols.varying(value)
         if symbol and symbol.call:
-            function, args, kwargs = symbol.call
-            operands = self._whole(*args, *kwargs.values())
-            return self._bind(call_template(len(args), list(kwargs)), function, *operands)
+            return self.script.bind_effect(self._whole(*symbol.call))
         if (output := rec.output(value)) is not None:
             if getattr(value, "__dict__", None):
                 self._unfilled.append(value)
             return output
         if id(value) in rec.outside or kind in SCALARS or is_constant(value):
-            return rec.operand(value)
+            return rec.guards.operand(value)
         if kind in _IMMUTABLE or kind.__module__ == "typing":
             return value
         if kind is types.TracebackType:
             return detached(value)
         if kind is tuple:
             parts = tuple(map(self.operand, value))
-            return self._bind(f"({EACH})", *parts) if any(type(part) is Ref for part in parts) else parts
+            return self.script.bind_effect(Tuple(*parts)) if any(type(part) is Ref for part in parts) else parts
         if kind is frozenset:
             return self._call(frozenset, tuple(value))
         if kind is slice:
@@ -128,16 +121,11 @@ class Builder:
         self._unfilled.append(value)
         return ref
 
-    def _whole(self, *values: Any) -> list[Any]:
-        operands = list(map(self.operand, values))
-        self.fill()
-        return operands
-
     def _make_empty(self, value: Any) -> Ref:
         kind = type(value)
         base = native_base(kind)
         if kind is list or kind is dict:
-            return self._bind("[]" if kind is list else "{{}}")
+            return self.script.bind_effect(List() if kind is list else Apply(dict))
         if kind is types.CellType:
             return self._call(kind)
         if kind is types.FunctionType:
@@ -157,50 +145,41 @@ class Builder:
         raise Unbuildable(value)
 
 
-class _Literal:
-    """An operand that is used as it is."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
 def _contents(value: Any) -> list[tuple[Any, ...]]:
-    """The statements that fill an object: a template, then its operands."""
+    """The calls that fill an object: a function, then its arguments."""
     kind, base = type(value), base_of(value)
     steps: list[tuple[Any, ...]] = []
     if kind is types.CellType:
         contents = read_field(vars(kind)["cell_contents"], value)
-        return [] if contents is MISSING else [("{0}.cell_contents = {1}", value, contents)]
+        return [] if contents is MISSING else [(setattr, value, "cell_contents", contents)]
     if kind is functools.partial:
         # Reading `__dict__` would create one, and a partial that has one is no longer merged into a new partial.
-        return [("{0}.__setstate__({1})", value, value.__reduce__()[2])]
+        return [(vars(kind)["__setstate__"], value, value.__reduce__()[2])]
     if base is deque:
         limit = read_field(vars(deque)["maxlen"], value)
-        steps.append(("{0}({1}, {2}, {3})", deque.__init__, value, tuple(deque.__iter__(value)), limit))
+        steps.append((deque.__init__, value, tuple(deque.__iter__(value)), limit))
     elif base is list or base is set:
-        steps.append(("{0}({1}, {2})", list.extend if base is list else set.update, value, tuple(base.__iter__(value))))
+        steps.append((list.extend if base is list else set.update, value, tuple(base.__iter__(value))))
     elif base is dict or base is OrderedDict:
-        steps += [("{0}({1}, {2}, {3})", base.__setitem__, value, *entry) for entry in base.items(value)]
+        steps += [(base.__setitem__, value, *entry) for entry in base.items(value)]
     if kind is types.FunctionType:
         annotations = "__annotate__" if getattr(value, "__annotate__", None) else "__annotations__"
-        steps += [(f"{{0}}.{name} = {{1}}", value, getattr(value, name)) for name in (*_FUNCTION_FIELDS, annotations)]
+        steps += [(setattr, value, name, getattr(value, name)) for name in (*_FUNCTION_FIELDS, annotations)]
     elif kind not in (staticmethod, classmethod):
         fields = [each for cls in kind.__mro__ for each in vars(cls).values() if _is_slot(each)]
         fields += [vars(BaseException)[name] for name in _EXCEPTION_FIELDS if isinstance(value, BaseException)]
         stored = [(each, read_field(each, value)) for each in fields]
-        steps += [
-            ("{0}({1}, {2})", _Literal(each.__set__), value, held) for each, held in stored if held is not MISSING
-        ]
+        steps += [(each.__set__, value, held) for each, held in stored if held is not MISSING]
     if issubclass(kind, types.SimpleNamespace):
         entries = tuple(object.__getattribute__(value, "__dict__").items())
-        steps.append(("object.__getattribute__({0}, '__dict__').update({1})", value, entries))
+        steps.append((_update_namespace, value, entries))
     elif kind.__dictoffset__:
-        steps.append(("{0}({1}, '__dict__', {2})", _setter(kind), value, object.__getattribute__(value, "__dict__")))
+        steps.append((native_base(kind).__setattr__, value, "__dict__", object.__getattribute__(value, "__dict__")))
     return steps
 
 
-def _setter(kind: type) -> Any:
-    return native_base(kind).__setattr__
+def _update_namespace(namespace: types.SimpleNamespace, entries: Any) -> None:
+    object.__getattribute__(namespace, "__dict__").update(entries)
 
 
 def _is_slot(descriptor: Any) -> bool:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from lockstep.capture.dispatch import Dispatcher
+from lockstep.capture.expressions import Guard
 from lockstep.capture.segment import Segment
 from lockstep.errors import Location
 from lockstep.trace.ir import Timing, timings_of
@@ -43,7 +44,7 @@ def report(dispatcher: Dispatcher) -> str:
 def _graph_lines(number: int, segment: Segment) -> list[str]:
     graph = segment.graph
     assert graph is not None
-    guards = sum(step.test is not None for step in segment.script.guards)
+    guards = sum(isinstance(step, Guard) for step in segment.script.guards)
     counts = (graph.size, "node"), (graph.kernels, "kernel"), (graph.library_calls, "library call"), (guards, "guard")
     lines = [f"Graph {number}, run {_count(segment.hits, 'time')}: {', '.join(_count(*each) for each in counts)}"]
     lines += [f"  from {segment.start}", *_source(segment.start)]

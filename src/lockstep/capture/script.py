@@ -1,30 +1,32 @@
 """A segment's Python side as straight-line code: guards that only read, then effects.
 
-Steps are data. They are walked one by one to say which guard failed, and become one function once a call has matched
-them.
+The steps are walked one by one to say which guard failed, and become one function once a call has matched them.
 """
 
 from __future__ import annotations
 
 import contextlib
-import sys
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
+from lockstep.capture.expressions import Expression, Guard, Ref, describe, evaluate, show
+from lockstep.capture.interpreter.primitives import Sentinel
 from lockstep.capture.policy import Hint
-from lockstep.capture.steps import EACH, NAMESPACE, Ref, Step, evaluator, fill, show
+from lockstep.errors import Location
 
 if TYPE_CHECKING:
     from lockstep.capture.guard_table import GuardTable
 
+MISS: Any = Sentinel("MISS")
+TURN = Ref("turn")  # the segment's last argument: its place in the queue of threads, or None
 _TABLE_FROM = 200  # guards; for fewer, Python code is as quick
 
 
 @dataclass(frozen=True)
-class Failure:
-    step: Step
+class FailedGuard:
+    step: Guard
     position: int
     text: str
     hints: Sequence[Hint] = ()
@@ -33,52 +35,38 @@ class Failure:
 class Script:
     def __init__(self) -> None:
         self.roots = (Ref("v0", alias="the function"), Ref("v1", alias="args"), Ref("v2", alias="kwargs"))
-        self.guards: list[Step] = []
-        self.effects: list[Step] = []
+        self.guards: list[Ref | Guard] = []
+        self.effects: list[Ref | Expression] = []
         self.result: Any = None
         self.fallback_hint: Hint | None = None  # to adopt if the guards keep failing for no clearer reason
         self._table: GuardTable | None = None
-        self._count = len(self.roots)
-        self._classes: dict[int, Any] = {}
+        self._numbers = count(len(self.roots))
 
-    def bind(self, step: Step, steps: list[Step]) -> Ref:
-        step.target = f"v{self._count}"
-        self._count += 1
-        steps.append(step)
-        return Ref(step.target, step)
+    def variable(self, source: Any = None, label: Any = None, where: Location | None = None) -> Ref:
+        return Ref(f"v{next(self._numbers)}", source, label, where)
 
-    def class_operand(self, cls: type) -> Any:
-        """A class made at run time may close over a model, so it is held weakly."""
-        operand = self._classes.get(id(cls))
-        if operand is None:
-            operand = cls
-            home = getattr(sys.modules.get(cls.__module__), "__dict__", {})
-            if is_mutable_class(cls) and home.get(cls.__qualname__) is not cls:
-                operand = self.bind(Step("{0}()", (weakref.ref(cls),)), self.guards)
-                operand.alias = cls.__name__
-                self.guards.append(Step("{0} is None", (operand,), "the death of {0}", test="is", expected=False))
-            self._classes[id(cls)] = operand
-        return operand
+    def bind_effect(self, source: Expression) -> Ref:
+        self.effects.append(ref := self.variable(source))
+        return ref
 
-    def first_failure(self, *roots: Any, ignoring: str | None = None) -> Failure | None:
-        """`ignoring` is the label of guards to pass over."""
-        values = {ref.name: value for ref, value in zip(self.roots, roots, strict=True)}
+    def first_failure(self, *roots: Any, ignoring_pins: bool = False) -> FailedGuard | None:
+        values = dict(zip(self.roots, roots, strict=True))
         for position, step in enumerate(self.guards):
-            operands = [values[each.name] if type(each) is Ref else each for each in step.operands]
             try:
-                found = evaluator(step.template, 0 if EACH in step.template else len(operands))(*operands)
-                if step.test is None:
-                    values[step.target or ""] = found
+                found = evaluate(step.source, values)
+                if isinstance(step, Ref):
+                    values[step] = found
                     continue
-                wanted = values[step.expected.name] if type(step.expected) is Ref else step.expected
-                if found is wanted if step.test == "is" else found == wanted:
-                    continue
-                if ignoring and step.label == ignoring:
+                wanted = evaluate(step.expected, values)
+                if (found == wanted if step.by_value else found is wanted) or (ignoring_pins and step.pins):
                     continue
             except Exception:
-                return Failure(step, position, f"{step.describe()} can no longer be read")
-            text = step.explain(*operands) if step.explain else _changed(step, wanted, found)
-            return Failure(step, position, text, step.hints(*operands) if step.hints else ())
+                guard = step if isinstance(step, Guard) else Guard(step, None, where=step.where)
+                return FailedGuard(guard, position, f"{describe(step)} can no longer be read")
+            if step.explain is None:
+                return FailedGuard(step, position, _changed(step, wanted, found))
+            operands = [evaluate(each, values) for each in step.source.operands]
+            return FailedGuard(step, position, step.explain(*operands), step.hints(*operands) if step.hints else ())
         return None
 
     def matches(self, *roots: Any) -> bool:
@@ -95,49 +83,46 @@ class Script:
 
     def link(self) -> Callable[..., Any]:
         """A function of the roots that returns MISS with nothing changed, or has the effects and returns the result."""
-        namespace = dict(NAMESPACE)
+        namespace = {"MISS": MISS}
         exec(compile(self.source(namespace), "<lockstep guards>", "exec"), namespace)
         return namespace.pop("segment")
 
     def source(self, namespace: dict[str, Any]) -> str:
         """The function's text. Its constants are added to `namespace`."""
         names: dict[int, str] = {}
+        table = self._as_table()
+        places = table.places if table else {}
 
-        def name(operand: Any) -> str:
-            if type(operand) is Ref:
-                return operand.name
-            if operand is None or type(operand) in (bool, str):
-                return repr(operand)
-            if type(operand) is int:
-                return f"({operand})"
+        def text(operand: Any) -> str:
+            kind = type(operand)
+            if kind is Ref:
+                return f"found[{places[operand]}]" if operand in places else operand.name
+            if issubclass(kind, Expression):
+                return operand.text(list(map(text, operand.operands)))
+            if operand is None or kind in (bool, str, int):
+                return f"({operand})" if kind is int else repr(operand)
             if id(operand) not in names:
                 names[id(operand)] = f"c{len(names)}"
                 namespace[names[id(operand)]] = operand
             return names[id(operand)]
 
-        def line(step: Step) -> str:
-            text = fill(step.template, list(map(name, step.operands)))
-            if step.test is None:
-                return f"{step.target} = {text}" if step.target else text
-            return f"if ({text}) {'is not' if step.test == 'is' else '!='} {name(step.expected)}: return MISS"
+        def line(step: Ref | Guard | Expression) -> str:
+            if isinstance(step, Guard):
+                return (
+                    f"if {text(step.source)} {'!=' if step.by_value else 'is not'} {text(step.expected)}: return MISS"
+                )
+            return f"{step.name} = {text(step.source)}" if isinstance(step, Ref) else text(step)
 
-        effects = "".join(f" {line(step)}\n" for step in self.effects)
-        if table := self._as_table():
-            used = [self.result, *(operand for step in self.effects for operand in step.operands)]
-            wanted = dict.fromkeys(each.name for each in used if type(each) is Ref and each.name in table.places)
-            checked = f" found = {name(table.run)}(v0, v1, v2)\n if found is None: return MISS\n"
-            checked += "".join(f" {each} = found[{table.places[each]}]\n" for each in wanted)
+        if table:
+            checked = f" found = {text(table.run)}(v0, v1, v2)\n if found is None: return MISS\n"
         else:
             guards = "".join(f"  {line(step)}\n" for step in self.guards)
             checked = f" try:\n{guards}  pass\n except Exception:\n  return MISS\n"
-        return f"def segment(v0, v1, v2, turn=None):\n{checked}{effects} return {name(self.result)}\n"
+        effects = "".join(f" {line(step)}\n" for step in self.effects)
+        return f"def segment(v0, v1, v2, {TURN.name}=None):\n{checked}{effects} return {text(self.result)}\n"
 
 
-def is_mutable_class(cls: type) -> bool:
-    return not cls.__flags__ & (1 << 8)  # Py_TPFLAGS_IMMUTABLETYPE
-
-
-def _changed(step: Step, wanted: Any, found: Any) -> str:
-    if type(step.expected) is Ref and not isinstance(wanted, type):
-        return f"{step.describe()} is no longer the same object as {step.expected.describe()}"
-    return f"{step.describe()} was {show(wanted)}, and is now {show(found)}"
+def _changed(guard: Guard, wanted: Any, found: Any) -> str:
+    if type(guard.expected) is Ref and not isinstance(wanted, type):
+        return f"{describe(guard)} is no longer the same object as {describe(guard.expected)}"
+    return f"{describe(guard)} was {show(wanted)}, and is now {show(found)}"

@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from lockstep.capture.expressions import Apply, Attribute, Label, When
 from lockstep.capture.interpreter import frames as states
 from lockstep.capture.interpreter.frames import Frame
 from lockstep.capture.interpreter.machine import Generator, may_clean_up, needs_closing
 from lockstep.capture.interpreter.primitives import NULL
 from lockstep.capture.output import raise_first
 from lockstep.capture.rebuild import Builder, Unbuildable
-from lockstep.capture.recording import Effect, Recording, dropped_generator
-from lockstep.capture.script import Script
-from lockstep.capture.steps import DISTINCT, Ref, Step
+from lockstep.capture.recorder import Recorder, dropped_generator
+from lockstep.capture.recording import Recording
+from lockstep.capture.script import TURN, Script
 from lockstep.errors import Location
 
 
@@ -72,14 +73,16 @@ class Segment:
         self.takes_turns = False  # with other threads' replays that change the same objects
 
 
-def suspend(rec: Recording, cause: BreakInfo | None) -> Suspended:
+def suspend(recorder: Recorder, cause: BreakInfo | None) -> Suspended:
     """The state at a break. Locals that no code can read are let go, unless that could run a finalizer."""
+    rec = recorder.rec
     for frame in rec.frames:
         _drop_dead_locals(rec, frame)
     for code in dict.fromkeys(frame.code for frame in rec.frames if not (frame.code.is_own or frame.code.reads_locals)):
-        rec.expect("{0}.reads_locals", (code,), False, f"whether other code reads the locals of {code.title}")
-    assert rec.pending is not None
-    function, args, kwargs = rec.pending
+        label = Label("whether other code reads the locals of {!s}", code.title)
+        rec.guards.expect(Attribute(code, "reads_locals"), False, label)
+    assert recorder.pending is not None
+    function, args, kwargs = recorder.pending
     return Suspended(rec.frames, function, tuple(args), kwargs, cause)
 
 
@@ -94,67 +97,40 @@ def _drop_dead_locals(rec: Recording, frame: Frame) -> None:
 def _has_lifetime(rec: Recording, value: Any) -> bool:
     if type(value) is Generator:
         return needs_closing(value.frame) or (value.frame.state == states.RUNNING and may_clean_up(value.frame))
-    return id(value) in rec.outside and type(value) not in (tuple, list, dict) and not rec.is_heavy(value)
+    return id(value) in rec.outside and type(value) not in (tuple, list, dict) and not rec.is_tensor(value)
 
 
 def _restore(frame: Frame, slots: list[Any], stack: list[Any], pc: int, state: int, handled: Any) -> None:
     frame.locals, frame.stack, frame.pc, frame.state, frame.handled = slots, stack, pc, state, handled
 
 
-def finish(rec: Recording, result: Any, start: Location | None) -> Segment:
+def finish(recorder: Recorder, result: Any, start: Location | None) -> Segment:
     """Raises `Unbuildable` if replaying could not leave things as the recording did."""
-    for frame in rec.adopted:
-        rec.effects.append(Effect(_restore, (frame, frame.locals, frame.stack, frame.pc, frame.state, frame.handled)))
-        rec.distinct.add(Frame)
+    rec = recorder.rec
+    for frame in rec.guards.adopted:
+        rec.effects.defer(_restore, frame, frame.locals, frame.stack, frame.pc, frame.state, frame.handled)
+        rec.guards.distinct.add(Frame)
     builder = Builder(rec)
-    for effect in rec.effects:
+    for effect in rec.effects.entries:
         builder.perform(effect)
     cause = result.cause if type(result) is Suspended else None
     if cause:
         builder.built[id(cause)] = cause
     rec.script.result = builder.operand(result)
     builder.fill()
-    if rec.has_output:
-        operands = raise_first, builder.operand(rec.failures), rec.script.result
-        rec.script.effects.append(Step("{1} and {0}({1}, {2})", operands))
-    for frame in rec.generators:
+    if rec.effects.failures is not None:
+        failures = builder.operand(rec.effects.failures)
+        rec.script.effects.append(When(failures, Apply(raise_first, failures, rec.script.result)))
+    for frame in recorder.generators:
         if frame.state == states.COLLECTED or (needs_closing(frame) and id(frame) not in builder.built):
             error = Unbuildable(frame)
             error.reason = dropped_generator(frame)
             raise error
     graph = rec.graph()
-    _guard_distinct(rec)
+    rec.guards.expect_distinct()
     segment = Segment(rec.script, graph, start, cause)
-    segment.interruptible = not (rec.effects or cause) and (graph is None or graph.size == 1)
-    if rec.changed and not segment.interruptible:
-        rec.script.effects.insert(0, rec.claim())
+    segment.interruptible = not (rec.effects.entries or cause) and (graph is None or graph.size == 1)
+    if rec.effects.changed and not segment.interruptible:
+        rec.script.effects.insert(0, When(TURN, Apply(Attribute(TURN, "claim"), *rec.effects.changed.values())))
         segment.takes_turns = True
     return segment
-
-
-def _guard_distinct(rec: Recording) -> None:
-    groups: dict[type, dict[int, Any]] = {}
-    for obj in rec.objects:
-        if type(obj) in rec.distinct and id(obj) in rec.outside:
-            groups.setdefault(type(obj), {})[id(obj)] = rec.outside[id(obj)]
-    for kind, group in groups.items():
-        operands = tuple(group.values())
-        if len(operands) > 1 and any(type(operand) is Ref for operand in operands):
-            step = Step(DISTINCT, operands, test="==", expected=len(operands))
-            step.explain = _Aliased(kind.__name__, operands)
-            rec.script.guards.append(step)
-
-
-@dataclass(frozen=True)
-class _Aliased:
-    kind: str
-    operands: tuple[Any, ...]
-
-    def __call__(self, *values: Any) -> str:
-        seen: dict[int, str] = {}
-        for operand, value in zip(self.operands, values, strict=True):
-            name = operand.describe() if type(operand) is Ref else f"a {self.kind}"
-            if id(value) in seen:
-                return f"{seen[id(value)]} and {name} were different objects, and are now the same"
-            seen[id(value)] = name
-        return f"two {self.kind} objects are now the same"

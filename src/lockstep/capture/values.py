@@ -8,6 +8,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import re
 import struct
 import sys
@@ -16,11 +17,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from lockstep.capture.expressions import Ref
 from lockstep.capture.interpreter import iterators, machine, prelude
 from lockstep.capture.interpreter.decode import Code
 from lockstep.capture.interpreter.primitives import Sentinel
 from lockstep.capture.registry import RULES
-from lockstep.capture.steps import Ref
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +34,23 @@ class Symbol:
     call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None = None  # computed after the program
     inputs: tuple[Symbol, ...] = ()  # the symbols in `call`
     pinned: bool = False
+
+
+class Symbols(dict[int, Symbol]):
+    """A recording's symbols, by the `id` of their values."""
+
+    def __init__(self) -> None:
+        self.addresses: dict[int, int] = {}  # the result of `id()` for each object
+        self.sums: dict[int, tuple[Any, Any, Any]] = {}  # the operator and operands of a symbol made by `+` or `-`
+
+    def add(self, value: Any, **origin: Any) -> Any:
+        value = SCALARS[type(value)](value)
+        self[id(value)] = Symbol(value, **origin)
+        return value
+
+    def varying(self, value: Any) -> Symbol | None:
+        symbol = self.get(id(value))
+        return None if symbol is None or symbol.pinned else symbol
 
 
 _INT_PAYLOAD = int.__basicsize__ - object.__basicsize__ + int.__itemsize__
@@ -104,6 +122,15 @@ def is_bound_builtin(function: Any) -> bool:
     if owner is None or type(owner) is types.ModuleType or function.__name__ == "__new__":
         return False
     return not type(owner).__name__.startswith(("PyCapsule", "pybind11_"))
+
+
+def is_mutable_class(cls: type) -> bool:
+    return not cls.__flags__ & (1 << 8)  # Py_TPFLAGS_IMMUTABLETYPE
+
+
+def underlying(view: Any) -> Any:
+    """The dict behind a mapping proxy, or behind the result of `keys`, `values` or `items`."""
+    return gc.get_referents(view)[0]
 
 
 def type_slot(cls: type, number: int) -> int | None:

@@ -4,7 +4,9 @@
 much more often, which takes some minutes.
 """
 
+import collections
 import contextlib
+import functools
 import io
 import itertools
 import operator
@@ -19,7 +21,8 @@ import zlib
 from capture.language import generated, samples, samples_library, samples_subclasses
 
 from lockstep.capture.dispatch import Dispatcher
-from lockstep.capture.recording import Recording
+from lockstep.capture.interpreter import primitives
+from lockstep.capture.recorder import Recorder
 from lockstep.capture.registry import Break
 
 SAMPLES = {
@@ -33,15 +36,41 @@ AFTER_EVERY_INNER_CALL = "every inner call"  # of the prelude and the standard l
 BREAK_PERIODS = (0, 17)
 THOROUGH_PERIODS = (*BREAK_PERIODS, 5, 2, AFTER_EVERY_CALL, AFTER_EVERY_INNER_CALL)
 SEEDS = range(80)
+BOUND = (types.BuiltinMethodType, types.MethodType)
+
+
+class Audited(Recorder):
+    """Requires an effect to be logged whenever a rule changes an outside object that it is passed."""
+
+    def apply(self, function, args, kwargs=None):
+        rec = self.rec
+        watched = [function.__self__ if type(function) in BOUND else None, *args]
+        watched = [arg for arg in watched if id(arg) in rec.outside and function is not primitives.load_global]
+        before, logged = list(map(contents, watched)), list(rec.effects.entries)
+        super().apply(function, args, kwargs)
+        if not self.attempt.abandoned and rec.effects.entries == logged and function is not primitives.import_name:
+            assert list(map(contents, watched)) == before, f"{function} changed an outside object with no effect logged"
+
+
+def contents(obj):
+    for base in (list, collections.deque, set):
+        if issubclass(type(obj), base):
+            return list(map(id, base.__iter__(obj)))
+    if not issubclass(type(obj), dict):
+        has_plain_dict = type(obj).__dictoffset__ and not issubclass(
+            type(obj), type | types.ModuleType | functools.partial
+        )
+        obj = object.__getattribute__(obj, "__dict__") if has_plain_dict else {}
+    return [(id(key), id(value)) for key, value in dict.items(obj)]
 
 
 def breaking_after_every_call(inner):
     """Each call is recorded in a segment of its own, so its rule sees only objects from before a break."""
 
-    class Breaking(Recording):
+    class Breaking(Audited):
         def apply(self, function, args, kwargs=None):
             super().apply(function, args, kwargs)
-            if self.frames and not self.abandoned and (inner or self.frames[-1].code.is_user):
+            if self.frames and not self.attempt.abandoned and (inner or self.frames[-1].code.is_user):
                 self.pending = None, (), None
                 raise Break("the test asks for one")
 
@@ -53,7 +82,7 @@ def breaking_every(period):
     if period in (AFTER_EVERY_CALL, AFTER_EVERY_INNER_CALL):
         return breaking_after_every_call(inner=period == AFTER_EVERY_INNER_CALL)
 
-    class Breaking(Recording):
+    class Breaking(Audited):
         def apply(self, function, args, kwargs=None):
             frame = self.frames[-1] if self.frames else None
             chosen = period and frame and zlib.crc32(f"{frame.code.code.co_name} {frame.pc}".encode()) % period == 0
@@ -63,6 +92,16 @@ def breaking_every(period):
             super().apply(function, args, kwargs)
 
     return Breaking
+
+
+def dispatcher_that_breaks(period):
+    class Breaking(Dispatcher):
+        new_recorder = breaking_every(period)
+
+        def _tensor_free_callers(self, frames):
+            return []  # or a function with several breaks would come to run natively
+
+    return Breaking()
 
 
 def outcome(function, *args):
@@ -81,7 +120,7 @@ def new_state():
 
 def check_sample(sample, period, arguments=(0, 0, 0, 1, 1, 1, 2, 2, 0, 1, 2)):
     """Each argument is given often enough for the last call with it to be a replay. Returns the segments' hits."""
-    dispatcher = Dispatcher(breaking_every(period))
+    dispatcher = dispatcher_that_breaks(period)
     states = new_state(), new_state()
     replays = 0
     for n in arguments:
@@ -101,7 +140,7 @@ def check_generated(seed, period):
     """Returns how many calls were replays. Between calls, the state changes at random, alike on both sides."""
     source = generated.program(seed)
     worlds = [generated.load(source) for _ in range(2)]
-    dispatcher = Dispatcher(breaking_every(period))
+    dispatcher = dispatcher_that_breaks(period)
     choose, replays = random.Random(seed), 0
     for _ in range(12):
         n, change = choose.choice((0, 1, 1, 1, 4)), choose.choice(generated.CHANGES + ["pass"] * len(generated.CHANGES))

@@ -47,8 +47,34 @@ class Enter(NamedTuple):
     frame: Frame
 
 
+def call_natively(frames: list[Frame], function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+    try:
+        if id(function) in _NEED_NO_CALLER:
+            return function(*args, **(kwargs or {}))
+        handled = handled_exception(frames)
+        if handled is None:
+            return call_beneath(frames, function, args, kwargs or {})
+        traceback, context = handled.__traceback__, handled.__context__
+        try:
+            raise handled  # so that the callee's `sys.exc_info()` sees it
+        except BaseException:
+            BaseException.with_traceback(handled, traceback)
+            BaseException.__setattr__(handled, "__context__", context)
+            return call_beneath(frames, function, args, kwargs or {})
+    except BaseException as error:
+        raise Raised(without_own_frames(error)) from None
+
+
+def call_for_program(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A call that needs no caller's frames. Its exception is the interpreted program's."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        raise Raised(without_own_frames(error)) from None
+
+
 class Machine:
-    """Finishes its frames, making every call natively. A recording overrides `call`.
+    """Finishes its frames, making every call natively. `Recorder` overrides `call`.
 
     Once `frames` is empty, the outcome is in `error` if that is not None, and otherwise in `result`.
     """
@@ -59,24 +85,7 @@ class Machine:
         self.error: BaseException | None = None
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
-        return self.call_natively(function, args, kwargs)
-
-    def call_natively(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
-        try:
-            if id(function) in _NEED_NO_CALLER:
-                return function(*args, **(kwargs or {}))
-            handled = handled_exception(self.frames)
-            if handled is None:
-                return call_beneath(self.frames, function, args, kwargs or {})
-            traceback, context = handled.__traceback__, handled.__context__
-            try:
-                raise handled  # so that the callee's `sys.exc_info()` sees it
-            except BaseException:
-                BaseException.with_traceback(handled, traceback)
-                BaseException.__setattr__(handled, "__context__", context)
-                return call_beneath(self.frames, function, args, kwargs or {})
-        except BaseException as error:
-            raise Raised(without_own_frames(error)) from None
+        return call_natively(self.frames, function, args, kwargs)
 
     def apply(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> None:
         self.deliver(self.call(function, args, kwargs))

@@ -19,6 +19,7 @@ from lockstep.capture.contents import (
     class_view,
     fetch,
     field,
+    increment,
     instance_dict,
     items_of,
     lookup,
@@ -26,11 +27,12 @@ from lockstep.capture.contents import (
     set_field,
     store,
 )
+from lockstep.capture.effects import adjust
 from lockstep.capture.interpreter import prelude, primitives
 from lockstep.capture.interpreter.machine import Enter, Generator, Raised
 from lockstep.capture.interpreter.primitives import ABSENT, MISSING
 from lockstep.capture.pure import derive, query
-from lockstep.capture.recording import Recording, adjust
+from lockstep.capture.recording import Recording
 from lockstep.capture.registry import FINDERS, Break, Rule, methods, rule
 from lockstep.capture.rules.calls import call_special
 from lockstep.capture.values import c_function, type_slot
@@ -63,7 +65,7 @@ def bind(rec: Recording, found: Any, obj: Any, cls: type) -> Any:
             return FIELD_RULES[found.__objclass__][0](rec, found, obj)
         return type(obj) if found is _CLASS else field(rec, obj, found)
     if kind is _TUPLE_GETTER:
-        rec.fixed(found)
+        rec.guards.fixed(found)
         return found if obj is MISSING else items_of(rec, obj)[found.__reduce__()[1][0]]
     get = lookup(rec, kind, "__get__")
     if get is MISSING:
@@ -80,7 +82,7 @@ def bind(rec: Recording, found: Any, obj: Any, cls: type) -> Any:
         getter = attribute(rec, found, "fget")
         return MISSING if getter is None else rec.call(getter, (obj,))
     if kind.__name__ == "instancemethod":  # how pybind11 wraps a method
-        return found.__func__ if obj is MISSING else types.MethodType(rec.fixed(found).__func__, obj)
+        return found.__func__ if obj is MISSING else types.MethodType(rec.guards.fixed(found).__func__, obj)
     if kind is types.MethodType:
         return found
     if type(get) is types.WrapperDescriptorType:
@@ -149,7 +151,7 @@ def _of_proxy(rec: Recording, proxy: Any, name: str) -> Any:
 
 
 def _of_constant(rec: Recording, obj: Any, name: str) -> Any:
-    return rec.fixed(getattr(obj, name, MISSING))
+    return rec.guards.fixed(getattr(obj, name, MISSING))
 
 
 @functools.cache
@@ -284,11 +286,9 @@ def _set_on_class(rec: Recording, setter: Any, cls: type, name: str, value: Any 
     if value is MISSING:
         class_entry(rec, cls, name)
     view, keys = class_view(rec, cls), list(vars(cls))
-    if how := rec.increment(view.known.get(name), value, getattr, setter):
+    if how := increment(rec, view.known.get(name), value, getattr, setter):
         setter, args = adjust, (cls, name, *how)
-    rec.native(setter, *args)
-    rec.defer(setter, *args)
-    rec.changed[id(cls)] = rec.operand(cls)
+    rec.effects.write(setter, *args)
     view.entry = keys if view.entry is None else view.entry
     view.known[name] = value
     rec.cache.lookups.clear()

@@ -22,6 +22,7 @@ from lockstep.capture.contents import (
     lookup,
     native_base,
 )
+from lockstep.capture.expressions import Apply, Attribute, Label, Ref
 from lockstep.capture.interpreter import machine, prelude, primitives
 from lockstep.capture.interpreter.decode import decode
 from lockstep.capture.interpreter.frames import Frame, bind_arguments
@@ -58,11 +59,11 @@ def _find_once(rec: Recording, function: Any) -> Rule | None:
 def call_function(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     code = decode(attribute(rec, function, "__code__"), function.__globals__)
     if id(function.__globals__) in TRUSTED:
-        rec.fixed(function.__globals__)
+        rec.guards.fixed(function.__globals__)
     else:
         if not code.is_user and (handler := _find_once(rec, function)):
             return handler(rec, function, *args, **kwargs)
-        rec.break_if_hinted(Kind.NATIVE_FUNCTION, code.title)
+        rec.attempt.break_if_hinted(Kind.NATIVE_FUNCTION, code.title)
         if code.problem:
             raise Break(f"{name_of(function)} can't be interpreted: {code.problem}")
         library = code.is_standard and code.module not in _INTERPRETED_MODULES
@@ -82,7 +83,13 @@ def call_function(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -
         return rec.native(function, *args, **kwargs)  # raises the TypeError
     closure = attribute(rec, function, "__closure__") if code.code.co_freevars else ()
     slots += [NULL] * (len(code.slot_names) - len(slots) - len(closure))
-    return Enter(Frame(code, rec.namespace_of(function), [*slots, *closure]))
+    return Enter(Frame(code, _globals_of(rec, function), [*slots, *closure]))
+
+
+def _globals_of(rec: Recording, function: types.FunctionType) -> dict[str, Any]:
+    if id(function) in rec.outside and rec.cache.is_first(function, "globals"):
+        rec.guards.read(Attribute(rec.outside[id(function)], "__globals__"), function.__globals__)
+    return function.__globals__
 
 
 @type_rule(types.MethodType)
@@ -109,10 +116,11 @@ def _call_builtin(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -
         if type(descriptor) in _C_DESCRIPTORS and _binds_to(descriptor, owner) == function:
             if id(function) in rec.outside:
                 ref = rec.outside[id(function)]
-                owner = rec.read("{0}.__self__", (ref,), owner)
-                rec.expect("{0} == {1}({2}, {0}.__self__)", (ref, _binds_to, descriptor), True, "which method {0} is")
+                owner = rec.guards.read(Attribute(ref, "__self__"), owner)
+                same = Apply(operator.eq, ref, Apply(_binds_to, descriptor, Attribute(ref, "__self__")))
+                rec.guards.expect(same, True, Label("which method {} is", ref))
             else:
-                rec.fixed(owner)  # only an opcode's constant is bound and yet not outside
+                rec.guards.fixed(owner)  # only an opcode's constant is bound and yet not outside
             return rec.call(descriptor, (owner, *args), kwargs)
     raise Break(f"{name_of(function)} is native code whose effects can't be recorded")
 
@@ -247,12 +255,12 @@ def _resume(rec: Recording, _: Any, generator: machine.Generator, sent: Any) -> 
 def _load_global(rec: Recording, _: Any, namespace: dict[str, Any], name: str) -> Any:
     if id(namespace) in TRUSTED:
         value = primitives.load_global(namespace, name)
-        return value if is_unique(value) else rec.fixed(value)
+        return value if is_unique(value) else rec.guards.fixed(value)
     if view := keyed_view(rec, namespace):
         view.label = "{1!s}"
     value = fetch(rec, namespace, name)
     if value is MISSING:
-        value = fetch(rec, rec.fixed(vars(builtins)), name)
+        value = fetch(rec, rec.guards.fixed(vars(builtins)), name)
     if value is MISSING:
         raise Raised(primitives.undefined(name))
     return value
@@ -260,8 +268,8 @@ def _load_global(rec: Recording, _: Any, namespace: dict[str, Any], name: str) -
 
 @rule(primitives.load_cell)
 def _load_cell(rec: Recording, _: Any, cell: types.CellType, name: str, own: bool) -> Any:
-    if hasattr(ref := rec.outside.get(id(cell)), "alias"):
-        ref.alias = name  # type: ignore[union-attr]
+    if type(ref := rec.outside.get(id(cell))) is Ref:
+        ref.alias = name
     value = field(rec, cell, _CELL_CONTENTS)
     if value is MISSING:
         raise Raised(primitives.unbound(name, own))

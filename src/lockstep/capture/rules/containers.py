@@ -10,12 +10,13 @@ from typing import Any
 from lockstep.capture.contents import (
     DICT_VIEWS,
     as_key,
-    base_of,
     change_keyed,
+    increment,
     items_of,
     keep_item,
     keyed_view,
     keys_of,
+    length_of,
     listed,
     lookup,
     members_of,
@@ -24,10 +25,14 @@ from lockstep.capture.contents import (
     read_item,
     sequence_view,
 )
+from lockstep.capture.effects import adjust
+from lockstep.capture.expressions import Apply
+from lockstep.capture.guards import Fresh
+from lockstep.capture.heap import base_of
 from lockstep.capture.interpreter import prelude
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.pure import derive, pinned
-from lockstep.capture.recording import Fresh, Recording, adjust
+from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break, methods, redirect, rule
 from lockstep.capture.rules.operators import is_plain
 
@@ -74,12 +79,12 @@ def _length(rec: Recording, method: Any, sequence: Any) -> int:
     if view is None or view.items is not None or view.base is not list:
         length = rec.native(method, open_sequence(rec, sequence))
         if view is not None:
-            rec.confirm(length, method(sequence))
+            rec.guards.confirm(length, method(sequence))
         return length
-    rec.confirm(view.length + len(view.appended), method(sequence))
+    rec.guards.confirm(view.length + len(view.appended), method(sequence))
     key, lengths = id(sequence), rec.cache.lengths
     if key not in lengths:
-        lengths[key] = rec.symbol(view.length, ref=rec.bind("list.__len__({0})", (view.ref,), "len({0})"))
+        lengths[key] = length_of(rec, view, list, view.length)
     return derive(rec, operator.add, lengths[key], len(view.appended)) if view.appended else lengths[key]
 
 
@@ -90,7 +95,7 @@ def _item(rec: Recording, method: Any, sequence: Any, index: Any) -> Any:
     view = sequence_view(rec, sequence)
     if view is not None and view.items is None and view.base is list:
         # Reading part of a list leaves its length free, so a history that grows by the step keeps its guards.
-        symbol, added = rec.varying(index), len(view.appended)
+        symbol, added = rec.symbols.varying(index), len(view.appended)
         if type(index) is int and symbol and symbol.ref and not added and -view.length <= index < view.length:
             return read_at(rec, sequence, index, method(sequence, index), partial(read_item, rec, view))
         index = pinned(rec, index)
@@ -101,7 +106,7 @@ def _item(rec: Recording, method: Any, sequence: Any, index: Any) -> Any:
             if position not in view.known:
                 view.known[position] = read_item(rec, view, position, method(sequence, index))
             elif list.__len__(sequence) == view.length + added:
-                rec.confirm(view.known[position], method(sequence, index))
+                rec.guards.confirm(view.known[position], method(sequence, index))
             return view.known[position]
         if type(index) is slice and index.stop is index.step is None and type(index.start) is int and index.start < 0:
             if -index.start <= added:
@@ -111,7 +116,7 @@ def _item(rec: Recording, method: Any, sequence: Any, index: Any) -> Any:
     copy = open_sequence(rec, sequence)
     found = rec.native(method, copy, pinned(rec, index))
     if view is not None and type(index) is int and len(copy) == view.base.__len__(sequence):
-        rec.confirm(found, method(sequence, index))
+        rec.guards.confirm(found, method(sequence, index))
     return found
 
 
@@ -138,7 +143,7 @@ def _concatenate(rec: Recording, method: Any, left: Any, right: Any) -> Any:
 @rule(*methods((list, deque), "append"))
 def _append(rec: Recording, method: Any, sequence: Any, item: Any) -> None:
     view = sequence_view(rec, sequence)
-    rec.write(method, sequence, item)
+    rec.effects.write(method, sequence, item)
     if view is not None:
         (view.appended if view.items is None else view.items).append(item)
 
@@ -149,7 +154,7 @@ def _extend(rec: Recording, method: Any, sequence: Any, iterable: Any) -> Any:
     if items is None:
         return rec.call(prelude.append_each, (method, method.__objclass__.append, sequence, iterable))
     view = sequence_view(rec, sequence)
-    result = rec.write(method, sequence, tuple(items))
+    result = rec.effects.write(method, sequence, tuple(items))
     if view is not None:
         (view.appended if view.items is None else view.items).extend(items)
     return result
@@ -175,12 +180,12 @@ def _change(rec: Recording, method: Any, sequence: Any, *args: Any) -> Any:
         keep_item(rec, view, sequence, numbers[0])
     copy, how = open_sequence(rec, sequence), None
     if method is list.__setitem__ and copy is not sequence and len(args) == 2 and args[0] in range(len(copy)):
-        how = rec.increment(copy[args[0]], args[1], list.__getitem__, method)
+        how = increment(rec, copy[args[0]], args[1], list.__getitem__, method)
     result = rec.native(method, copy, *args)
     if how:
-        rec.write(adjust, sequence, args[0], *how)
+        rec.effects.write(adjust, sequence, args[0], *how)
     elif copy is not sequence:
-        rec.write(method, sequence, *args)
+        rec.effects.write(method, sequence, *args)
     return sequence if result is copy else result
 
 
@@ -188,7 +193,7 @@ def _change(rec: Recording, method: Any, sequence: Any, *args: Any) -> Any:
 def _search(rec: Recording, method: Any, sequence: Any, wanted: Any, *bounds: Any) -> Any:
     items = items_of(rec, sequence)
     if bounds or (is_plain(wanted) and all(map(is_plain, items))):
-        from_program = any(symbol and not symbol.ref for symbol in map(rec.varying, (*items, wanted)))
+        from_program = any(symbol and not symbol.ref for symbol in map(rec.symbols.varying, (*items, wanted)))
         if bounds or not from_program:
             base = list if method.__objclass__ is deque else method.__objclass__
             return derive(rec, getattr(base, method.__name__), base(items), wanted, *bounds)
@@ -207,7 +212,9 @@ def _compare(rec: Recording, method: Any, left: Any, right: Any) -> Any:
         return NotImplemented
     first, second = items_of(rec, left), items_of(rec, right)
     relation = getattr(operator, method.__name__)
-    if all(is_plain(item) and not ((symbol := rec.varying(item)) and not symbol.ref) for item in first + second):
+    if all(
+        is_plain(item) and not ((symbol := rec.symbols.varying(item)) and not symbol.ref) for item in first + second
+    ):
         return derive(rec, relation, first, second)
     equality = relation in (operator.eq, operator.ne)
     return rec.call(prelude.compare_sequences, (first, second, relation, equality, method.__objclass__ is not tuple))
@@ -220,11 +227,12 @@ def _hash(rec: Recording, method: Any, container: Any) -> int:
 
 @rule(*methods(_SETS, "__contains__"))
 def _is_member(rec: Recording, method: Any, members: Any, item: Any) -> bool:
-    view, symbol = keyed_view(rec, members), rec.varying(item)
+    view, symbol = keyed_view(rec, members), rec.symbols.varying(item)
     if view is not None and view.entry is None and not view.keys_guarded:
         found = rec.native(method, members, item if symbol and symbol.ref else as_key(rec, item, members))
         try:
-            rec.expect("{2}({0}, {1})", (view.ref, rec.operand(item), method), found, "({1} in {0})")
+            operands = view.ref, rec.guards.operand(item)
+            rec.guards.expect(Apply(method, *operands), found, Apply(operator.contains, *operands))
             return found
         except Fresh:
             pass

@@ -8,7 +8,7 @@ import types
 from collections import OrderedDict, deque
 from typing import Any
 
-from lockstep.capture.contents import DICT_VIEWS, fetch, keys_of, listed, lookup, open_sequence
+from lockstep.capture.contents import DICT_VIEWS, fetch, keys_of, listed, lookup, open_sequence, unwrap
 from lockstep.capture.interpreter import iterators, machine, prelude
 from lockstep.capture.interpreter.iterators import KEYS, VALUES, Count, DictIterator, SequenceIterator
 from lockstep.capture.interpreter.machine import Raised
@@ -53,7 +53,7 @@ def _iter_range(rec: Recording, _: Any, span: range) -> Any:
 @rule(*methods((dict, OrderedDict, *DICT_VIEWS), "__iter__ __reversed__"))
 def _iter_mapping(rec: Recording, method: Any, obj: Any) -> Any:
     part = DICT_VIEWS.get(type(obj))
-    mapping = rec.unwrap(obj) if part else obj
+    mapping = unwrap(rec, obj) if part else obj
     keys = keys_of(rec, mapping)
     return DictIterator(mapping, keys if method.__name__ == "__iter__" else keys[::-1], part or KEYS)
 
@@ -73,7 +73,7 @@ def _next(rec: Recording, _: Any, iterator: Any, default: Any = MISSING) -> Any:
     if default is not MISSING:
         return rec.call(prelude.next_or, (iterator, default))
     if rec.frames and rec.frames[-1].code.is_user:
-        rec.break_if_hinted(Kind.TRAINING_LOOP)
+        rec.attempt.break_if_hinted(Kind.TRAINING_LOOP)
     kind = type(iterator)
     if kind is machine.Generator:
         if machine.may_clean_up(iterator.frame):  # the method's frame keeps a temporary alive until it has yielded
@@ -89,7 +89,7 @@ def _next(rec: Recording, _: Any, iterator: Any, default: Any = MISSING) -> Any:
             value = key if iterator.part == KEYS else fetch(rec, iterator.mapping, key)
             return value if iterator.part in (KEYS, VALUES) else (key, value)
         fields = (iterator.value, iterator.step, iterator.stop) if kind is Count else ()
-        if fields and type(fields[0]) is type(fields[1]) is int and not any(map(rec.varying, fields)):
+        if fields and type(fields[0]) is type(fields[1]) is int and not any(map(rec.symbols.varying, fields)):
             return rec.native(next, iterator)
     if lookup(rec, kind, "__next__") is MISSING:
         raise Raised(TypeError(f"{kind.__name__!r} object is not an iterator"))
@@ -157,7 +157,7 @@ def _sum(rec: Recording, _: Any, iterable: Any, /, start: Any = 0) -> Any:
     items = listed(rec, iterable)
     if items is None:
         return rec.call(prelude.sum_of, (iterable, start))
-    from_program = any(symbol and not symbol.ref for symbol in map(rec.varying, (*items, start)))
+    from_program = any(symbol and not symbol.ref for symbol in map(rec.symbols.varying, (*items, start)))
     if _are_scalars((*items, start)) and not from_program:
         return derive(rec, sum, items, start)
     return rec.call(prelude.fold, (operator.add, items, start))
@@ -171,7 +171,7 @@ def _extreme(rec: Recording, function: Any, *args: Any, key: Any = None, default
         return rec.call(prelude.with_items, (function, 0, *args), options)
     if not items:
         return rec.native(function, *[items] * len(args), **options)
-    from_program = any(symbol and not symbol.ref for symbol in map(rec.varying, items))
+    from_program = any(symbol and not symbol.ref for symbol in map(rec.symbols.varying, items))
     if key is None and _are_scalars(items) and (not from_program or len(set(map(type, items))) == 1):
         return derive(rec, function, items)
     return rec.call(prelude.extreme, (operator.lt if function is min else operator.gt, items, key))
@@ -182,6 +182,6 @@ def _sorted(rec: Recording, _: Any, iterable: Any, /, *, key: Any = None, revers
     items = listed(rec, iterable)
     if items is None:
         return rec.call(prelude.with_items, (sorted, 0, iterable), {"key": key, "reverse": reverse})
-    if key is None and _are_scalars(items) and not any(map(rec.varying, items)):
+    if key is None and _are_scalars(items) and not any(map(rec.symbols.varying, items)):
         return rec.native(sorted, items, reverse=pinned(rec, reverse))
     return rec.call(prelude.sort, (items, key, reverse))

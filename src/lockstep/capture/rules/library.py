@@ -20,40 +20,41 @@ import weakref
 from typing import Any
 
 from lockstep.capture.contents import behind_proxy, fetch, lookup
+from lockstep.capture.expressions import Apply, Item, Label
 from lockstep.capture.interpreter import prelude, primitives
 from lockstep.capture.interpreter.callers import STACK_WALKERS, callers
 from lockstep.capture.interpreter.decode import decode
 from lockstep.capture.interpreter.frames import Frame, handled_exception
 from lockstep.capture.interpreter.handlers import has_handler, may_catch
-from lockstep.capture.interpreter.machine import Raised
+from lockstep.capture.interpreter.machine import Raised, call_natively
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.output import Output
 from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.pure import data, derive, pinned, query
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break, methods, name_of, redirect, rule, type_rule
-from lockstep.capture.steps import call_template
 from lockstep.capture.values import is_constant
 
 
 def emit(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> None:
     """Call an output function now and after each replay, from frames that look like the caller's."""
-    rec.break_if_hinted(Kind.FAILED_OUTPUT)
-    output = Output(() if function is print else callers(rec.frames), rec.where())
+    rec.attempt.break_if_hinted(Kind.FAILED_OUTPUT)
+    output = Output(() if function is print else callers(rec.frames), rec.attempt.where())
     try:
-        rec.call_natively(function, args, kwargs)
+        call_natively(rec.frames, function, args, kwargs)
     except Raised:
-        rec.abandon(f"{function.__name__}() raised an exception")
+        rec.attempt.abandon(f"{function.__name__}() raised an exception")
         raise
-    rec.defer(output.make, rec.failures, function, args, kwargs)
-    rec.has_output = True
+    if rec.effects.failures is None:
+        rec.effects.failures = []
+    rec.effects.defer(output.make, rec.effects.failures, function, args, kwargs)
     if not has_handler(rec.frames):
         output.ends_segment = True
-        rec.last_outputs.append(output)
+        rec.effects.last_outputs.append(output)
 
 
 def _refuse_if_caught(rec: Recording, frames: list[Frame]) -> None:
-    if rec.policy.may_break and may_catch(frames):
+    if rec.attempt.policy.may_break and may_catch(frames):
         raise Break("an error from this output could be caught, so it can't wait for the end of the graph")
 
 
@@ -70,12 +71,13 @@ def _print(rec: Recording, _: Any, *values: Any, file: Any = None, **options: An
     if type(writer) is types.FunctionType and decode(writer.__code__, writer.__globals__).is_user:
         return rec.call(prelude.print_to, (file, values), options)  # the step may go on to read what this writes
     if file is None:
-        file = rec.call(getattr, (rec.fixed(sys), "stdout"))
+        file = rec.call(getattr, (rec.guards.fixed(sys), "stdout"))
     if id(file) not in rec.outside and file is not None:
         raise Break("it prints to an object made in the same call")
     _refuse_if_caught(rec, rec.frames)
     if file is not None and rec.cache.is_first(file, "condition"):
-        rec.expect("{1}({0})", (rec.outside[id(file)], _condition_of), _condition_of(file), "the file {0}", "==")
+        ref = rec.outside[id(file)]
+        rec.guards.expect_equal(Apply(_condition_of, ref), _condition_of(file), Label("the file {}", ref))
     return emit(rec, print, *values, file=file, **data(rec, options, []))
 
 
@@ -88,7 +90,7 @@ def _ask_logger(rec: Recording, method: Any, logger: Any, *args: Any, **kwargs: 
     deciding = [getattr(logger, "manager", logger), logger]
     while getattr(deciding[-1], "parent", None):
         deciding.append(deciding[-1].parent)
-    if any(id(vars(each)) in rec.changed for each in deciding):
+    if any(id(vars(each)) in rec.effects.changed for each in deciding):
         raise Break("it changes a logger's settings and then uses it")
     return query(rec, method, logger, *args, **kwargs)
 
@@ -119,7 +121,7 @@ def _filters_that_decide_errors() -> list[Any]:
 def _warn(rec: Recording, warn: Any, /, *args: Any, **kwargs: Any) -> None:
     deciding = _filters_that_decide_errors
     if rec.cache.is_first(deciding, "guard"):
-        rec.expect("{0}()", (deciding,), deciding(), "the filters that make warnings errors", "==")
+        rec.guards.expect_equal(Apply(deciding), deciding(), Label("the filters that make warnings errors"))
     emit(rec, warn, *data(rec, args, []), **data(rec, kwargs, []))
 
 
@@ -138,17 +140,17 @@ rule(importlib.util.find_spec, importlib.metadata.version, importlib.metadata.me
 
 def _imported(rec: Recording, name: str | None, function: Any, *args: Any) -> Any:
     """A module's body runs once, so running it for real is right. Replays find the module in `sys.modules`."""
-    modules = rec.fixed(sys.modules)
+    modules = rec.guards.fixed(sys.modules)
     try:
         module = rec.native(function, *args)
     except Raised:
         if name is None:
-            rec.abandon("a relative import failed")
+            rec.attempt.abandon("a relative import failed")
         else:
             fetch(rec, modules, name)
         raise
     key = next(key for key in (getattr(module, "__name__", ""), *modules) if modules.get(key) is module)
-    return rec.read("{0}[{1}]", (rec.operand(modules), key), module, "{1!s}")
+    return rec.guards.read(Item(rec.guards.operand(modules), key), module, Label("{!s}", key))
 
 
 @type_rule(type(functools.cache(int)))
@@ -156,11 +158,11 @@ def _cached(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A cache that hits runs nothing, so the guards may ask it."""
     if id(function) not in rec.outside or function.cache_info().maxsize == 0:
         raise Break(f"the cache of {function.__name__}() is new or keeps nothing")
-    if any(map(rec.is_heavy, (*args, *kwargs.values()))):
+    if any(map(rec.is_tensor, (*args, *kwargs.values()))):
         raise Break(f"the cached function {function.__name__}() is passed a tensor")
     for each in (function, *args, *kwargs.values()):
         if id(each) in rec.outside and type(each) is not tuple:
-            rec.fix(each)  # for another object it would miss, and run early
+            rec.guards.fix(each)  # for another object it would miss, and run early
     return query(rec, function, *args, **kwargs)
 
 
@@ -210,15 +212,17 @@ def _clone(source: random.Random) -> random.Random:
 def _draw(rec: Recording, method: Any, source: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The guards draw from a copy of the generator, so that a miss changes nothing. The real draw is an effect."""
     hint = Hint(Kind.RANDOM_BRANCH)
-    if type(source) is not random.Random or id(source) not in rec.outside or hint in rec.policy.hints:
+    if type(source) is not random.Random or id(source) not in rec.outside or hint in rec.attempt.policy.hints:
         raise Break(f"it draws from a {type(source).__name__}, and what follows depends on the result")
     args, kwargs = pinned(rec, args), pinned(rec, kwargs)
-    if id(source) not in rec.random_copies:
-        rec.random_copies[id(source)] = rec.bind("{1}({0})", (rec.outside[id(source)], _clone), "{0}")
-    value = rec.write(method, source, *args, **kwargs)
-    operands = method, rec.random_copies[id(source)], *args, *kwargs.values()
+    ref, copies = rec.outside[id(source)], rec.heap.random_copies
+    if id(source) not in copies:
+        copies[id(source)] = rec.guards.bind(Apply(_clone, ref), ref)
+    value = rec.effects.write(method, source, *args, **kwargs)
     rec.script.fallback_hint = hint
-    return rec.read(call_template(len(args) + 1, list(kwargs)), operands, value, f"{{1}}.{method.__name__}()")
+    return rec.guards.read(
+        Apply(method, copies[id(source)], *args, **kwargs), value, Label("{}.{!s}()", ref, method.__name__)
+    )
 
 
 redirect(random.Random.choice, prelude.choose)
@@ -228,12 +232,13 @@ redirect(random.Random.choice, prelude.choose)
 def _weak_reference(rec: Recording, kind: Any, obj: Any, callback: None = None) -> Any:
     if callback is not None or not (id(obj) in rec.outside or is_constant(obj)):
         raise Break("it makes a weak reference with a callback, or to an object made in the same call")
-    return rec.read("{0}({1})", (kind, rec.operand(obj)), rec.native(kind, obj))
+    return rec.guards.read(Apply(kind, rec.guards.operand(obj)), rec.native(kind, obj))
 
 
 @rule(weakref.ref.__call__)
 def _dereference(rec: Recording, method: Any, reference: Any) -> Any:
-    return rec.read("{1}({0})", (rec.operand(reference), method), method(reference), "{0}()")
+    ref = rec.guards.operand(reference)
+    return rec.guards.read(Apply(method, ref), method(reference), Apply(ref))
 
 
 _FORWARDED = {"__setattr__": setattr, "__delattr__": delattr, "__call__": operator.call, "__bool__": bool}
@@ -252,11 +257,11 @@ def _current(variable: contextvars.ContextVar[Any]) -> Any:
 
 @rule(contextvars.ContextVar.get)
 def _get_context(rec: Recording, get: Any, variable: Any, *default: Any) -> Any:
-    if stack := rec.context_sets.get(id(variable)):
+    if stack := rec.effects.context_sets.get(id(variable)):
         return stack[-1].args[1]
-    if id(variable) in rec.context_resets:
+    if id(variable) in rec.effects.context_resets:
         raise Break("a context variable is read after being reset to a value from before a break")
-    value = query(rec, rec.fixed(_current), variable)
+    value = query(rec, rec.guards.fixed(_current), variable)
     if value is not MISSING:
         return value
     return default[0] if default else query(rec, get, variable)
@@ -264,20 +269,20 @@ def _get_context(rec: Recording, get: Any, variable: Any, *default: Any) -> Any:
 
 @rule(contextvars.ContextVar.set)
 def _set_context(rec: Recording, method: Any, variable: Any, value: Any) -> Any:
-    token = rec.write(method, variable, value)
-    rec.effects[-1].result = token
-    rec.context_sets.setdefault(id(variable), []).append(rec.effects[-1])
+    token = rec.effects.write(method, variable, value)
+    rec.effects.entries[-1].result = token
+    rec.effects.context_sets.setdefault(id(variable), []).append(rec.effects.entries[-1])
     return token
 
 
 @rule(contextvars.ContextVar.reset)
 def _reset_context(rec: Recording, method: Any, variable: Any, token: Any) -> None:
-    stack = rec.context_sets.get(id(variable))
+    stack = rec.effects.context_sets.get(id(variable))
     if stack and stack[-1].result is token:
         rec.native(method, variable, token)
-        rec.effects.remove(stack.pop())  # so the value need not be rebuilt
+        rec.effects.entries.remove(stack.pop())  # so the value need not be rebuilt
     elif id(token) in rec.outside and not stack:
-        rec.write(method, variable, token)
-        rec.context_resets.add(id(variable))
+        rec.effects.write(method, variable, token)
+        rec.effects.context_resets.add(id(variable))
     else:
         raise Break("a context variable is reset out of order")

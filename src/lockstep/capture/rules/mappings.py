@@ -12,17 +12,19 @@ from lockstep.capture.contents import (
     DICT_VIEWS,
     as_key,
     attribute,
-    base_of,
     change_keyed,
     entries_of,
     fetch,
     instance_dict,
     keyed_view,
     keys_of,
+    length_of,
     listed,
     lookup,
     store,
+    unwrap,
 )
+from lockstep.capture.heap import base_of
 from lockstep.capture.interpreter import prelude, primitives
 from lockstep.capture.interpreter.iterators import KEYS
 from lockstep.capture.interpreter.machine import Raised
@@ -125,13 +127,12 @@ def _move_to_end(rec: Recording, method: Any, mapping: Any, key: Any, last: Any 
 
 @rule(dict.__len__, *methods(tuple(DICT_VIEWS), "__len__"))
 def _length(rec: Recording, _: Any, mapping: Any) -> int:
-    mapping = rec.unwrap(mapping) if type(mapping) in DICT_VIEWS else mapping
+    mapping = unwrap(rec, mapping) if type(mapping) in DICT_VIEWS else mapping
     view = keyed_view(rec, mapping)
     if view is None:
         return dict.__len__(mapping)
     if view.entry is None and not view.keys_guarded:
-        ref = rec.bind("len({0})" if view.direct else "dict.__len__({0})", (view.ref,), "len({0})")
-        return rec.symbol(dict.__len__(mapping), ref=ref)
+        return length_of(rec, view, dict, dict.__len__(mapping))
     return len(keys_of(rec, mapping))
 
 
@@ -143,7 +144,7 @@ def _view(rec: Recording, method: Any, mapping: Any) -> Any:
 @rule(*methods(tuple(DICT_VIEWS), "__contains__"))
 def _view_contains(rec: Recording, _: Any, view: Any, item: Any) -> Any:
     if DICT_VIEWS[type(view)] == KEYS:
-        return fetch(rec, rec.unwrap(view), item) is not MISSING
+        return fetch(rec, unwrap(rec, view), item) is not MISSING
     return rec.call(prelude.contains, (listed(rec, view), item))
 
 
@@ -221,7 +222,7 @@ for _kind in _DICTS:
 @rule(*methods(types.MappingProxyType, "__getitem__ __len__ __iter__ __reversed__ __contains__ __eq__ __ne__"))
 @rule(*methods(types.MappingProxyType, "get keys values items copy"))
 def _through_proxy(rec: Recording, method: Any, proxy: Any, *args: Any) -> Any:
-    return call_special(rec, rec.unwrap(proxy), method.__name__, *args)
+    return call_special(rec, unwrap(rec, proxy), method.__name__, *args)
 
 
 @rule(types.SimpleNamespace.__init__)

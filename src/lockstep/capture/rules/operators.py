@@ -9,7 +9,9 @@ import re
 import types
 from typing import Any
 
-from lockstep.capture.contents import as_key, base_of, listed, lookup
+from lockstep.capture.contents import as_key, expect_truth, listed, lookup
+from lockstep.capture.expressions import Apply
+from lockstep.capture.heap import base_of
 from lockstep.capture.interpreter import prelude
 from lockstep.capture.interpreter.machine import Enter, Raised
 from lockstep.capture.interpreter.opcodes import BINARY_NAMES, COMPARISON_NAMES
@@ -44,7 +46,7 @@ def _binary_rule(name: str, reflected: str, in_place: str | None, symbol: str, c
         if (is_plain(left) and is_plain(right)) or (first is str and name == "__mod__"):
             result = derive(rec, function, left, right)
             if name in ("__add__", "__sub__") and id(left) in rec.symbols and id(result) in rec.symbols:
-                rec.sums[id(result)] = function, left, right
+                rec.symbols.sums[id(result)] = function, left, right
             return result
         if first in ARRAYS and (second in ARRAYS or second in (int, float, bool)):
             own = in_place if in_place and lookup(rec, first, in_place) is not MISSING else name
@@ -104,7 +106,7 @@ _KEEP_INTEGERS = (operator.index, round, math.floor, math.ceil, math.trunc)
 def _unary(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and (type(args[0]) is function or (type(args[0]) is int and function in _KEEP_INTEGERS)):
         return args[0]
-    if len(args) == 1 and function in (math.floor, math.ceil) and getattr(rec.varying(args[0]), "var", None):
+    if len(args) == 1 and function in (math.floor, math.ceil) and getattr(rec.symbols.varying(args[0]), "var", None):
         return rec.call(prelude.round_towards, (args[0], 1 if function is math.ceil else -1))
     if args and not is_plain(args[0]) and not kwargs and (len(args) == 1 or function is round):
         for name in _UNARY[function]:
@@ -153,11 +155,10 @@ def _truth(rec: Recording, _: Any, value: Any = False) -> Any:
         if method is MISSING:
             return True
     if type(method) is types.WrapperDescriptorType or type(method) is types.MethodDescriptorType:
-        if method.__name__ == "__len__" and id(value) in rec.outside and kind is base_of(value):
-            view = rec.views.get(id(value))
-            if view is None:  # nothing has been written to it
-                rec.expect("not {0}", (rec.outside[id(value)],), not value, "the emptiness of {0}")
-                return bool(value)
+        unwritten = id(value) not in rec.heap.keyed and id(value) not in rec.heap.sequences
+        if method.__name__ == "__len__" and id(value) in rec.outside and kind is base_of(value) and unwritten:
+            expect_truth(rec, rec.outside[id(value)], bool(value))
+            return bool(value)
         result = rec.call(method, (value,))
         if type(result) is not Enter:
             return _truth(rec, bool, result)
@@ -176,7 +177,7 @@ def _is(rec: Recording, function: Any, left: Any, right: Any) -> bool:
         if id(left) in rec.symbols or id(right) in rec.symbols:
             same = bool(derive(rec, operator.eq, left, right))  # a symbol's identity is Lockstep's own doing
         elif id(left) in rec.outside and id(right) in rec.outside:
-            rec.expect("{0} is {1}", (rec.outside[id(left)], rec.outside[id(right)]), False)
+            rec.guards.expect(Apply(operator.is_, rec.outside[id(left)], rec.outside[id(right)]), False)
     return same is (function is operator.is_)
 
 
@@ -301,6 +302,6 @@ def _make_getter(rec: Recording, kind: Any, *keys: Any) -> Any:
 @rule(*methods((operator.itemgetter, operator.attrgetter), "__call__"))
 def _call_getter(rec: Recording, _: Any, getter: Any, obj: Any) -> Any:
     if id(getter) in rec.outside:
-        rec.fix(getter)
+        rec.guards.fix(getter)
     get = operator.getitem if type(getter) is operator.itemgetter else prelude.get_path
     return rec.call(prelude.get_each, (get, pinned(rec, getter.__reduce__()[1]), obj))

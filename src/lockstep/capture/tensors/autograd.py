@@ -9,11 +9,13 @@ import torch
 
 from lockstep import torch_private
 from lockstep.capture.contents import items_of
+from lockstep.capture.expressions import Apply, Label, List
 from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.registry import Break, rule
+from lockstep.capture.tensors.inputs import hook_finders
 from lockstep.capture.tensors.job import reduced_by_ddp
 from lockstep.capture.tensors.operations import record
-from lockstep.capture.tensors.recording import TensorRecording, hook_finders
+from lockstep.capture.tensors.recording import TensorRecording
 
 _MOST_ROUNDS = 17  # of a loop around `backward` in one trace; fewer are taken for gradient accumulation
 
@@ -22,14 +24,19 @@ _MOST_ROUNDS = 17  # of a loop around `backward` in one trace; fewer are taken f
 def _backward(rec: TensorRecording, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     if rec.job is not None and reduced_by_ddp(_all_leaves(tensors)):
         raise Break("DistributedDataParallel reduces gradients during this backward, which runs as compiled pieces")
-    if not rec.setting(torch_private.enforces_grad_layout):
+    if not rec.thread.setting(torch_private.enforces_grad_layout):
         raise Break("the layout of gradients is not being enforced")
     for leaf in _leaves(rec, tensors):
         rec.entry_grad(leaf)
     record(rec, backward, tensors, *args, **kwargs)
-    rounds = rec.backward_calls[rec.where()] = rec.backward_calls.get(rec.where(), 0) + 1
-    if rounds == _MOST_ROUNDS and rec.policy.may_break and Hint(Kind.TRAINING_LOOP) not in rec.policy.hints:
-        rec.abandon("each round of this loop is a training step, and is compiled on its own", Hint(Kind.TRAINING_LOOP))
+    where, policy, hint = (
+        rec.attempt.where(),
+        rec.attempt.policy,
+        Hint(Kind.NO_TRAINING_LOOP),
+    )  # the recorder then looks for the loop
+    rec.backward_calls[where] += 1
+    if rec.backward_calls[where] == _MOST_ROUNDS and policy.may_break and hint not in policy.hints:
+        rec.attempt.abandon("each round of this loop is a training step, and is compiled on its own", hint)
 
 
 @rule(torch.autograd.grad)
@@ -41,15 +48,15 @@ def _grad(rec: TensorRecording, grad: Any, outputs: Any, *args: Any, **kwargs: A
 
 
 def _leaves(rec: TensorRecording, roots: Any) -> list[torch.Tensor]:
-    if rec.new_data:
+    if rec.inputs.new_data:
         raise Break("backward may read a tensor whose data has just been set")
     roots = items_of(rec, roots) if type(roots) in (list, tuple) else [roots]
     for root in roots:
-        rec.variable(root)
+        rec.trace.variable(root)
     leaves = [root for root in roots if root.is_leaf]
     for node in _nodes([root.grad_fn for root in roots]):
         leaf = torch_private.leaf_of(node)
-        if node in rec.earlier_nodes or (leaf is not None and not rec.knows(leaf)):
+        if node in rec.inputs.earlier_nodes or (leaf is not None and not rec.trace.knows(leaf)):
             raise Break("backward reaches a graph that was built before an earlier break, or outside the call")
         if torch_private.is_python_node(node):
             raise Break(f"backward runs {node.name()}, which is written in Python")
@@ -58,11 +65,11 @@ def _leaves(rec: TensorRecording, roots: Any) -> list[torch.Tensor]:
     for find, place in hook_finders().items():
         if find(leaves):
             hooked = next(leaf for leaf in leaves if find([leaf]))
-            if id(hooked) in rec.outside:  # so that this break ends when the hook is removed
-                rec.expect("{0}([{1}])", (find, rec.outside[id(hooked)]), True, "the presence of a hook on {1}")
+            if (ref := rec.outside.get(id(hooked))) is not None:  # so that this break ends when the hook is removed
+                rec.guards.expect(Apply(find, List(ref)), True, Label("the presence of a hook on {}", ref))
             raise Break(f"backward runs a hook on {place}")
-    rec.unhooked.update((id(leaf), rec.outside[id(leaf)]) for leaf in leaves if id(leaf) in rec.outside)
-    rec.needs_backward = None
+    rec.inputs.unhooked.update((id(leaf), rec.outside[id(leaf)]) for leaf in leaves if id(leaf) in rec.outside)
+    rec.inputs.needs_backward = None
     return leaves
 
 

@@ -26,9 +26,9 @@ _FEWEST_COUNTS = 64
 def _step_count(rec: TensorRecording, function: Any, count: Any) -> Any:
     if type(count) is not torch.Tensor or count.numel() != 1:
         return call_function(rec, function, count)
-    if id(count) not in rec.shared_counts:
+    if id(count) not in rec.step_counts.first:
         _find_peers(rec, count)
-    value, first = rec.item(count), rec.shared_counts[id(count)]
+    value, first = rec.trace.item(count), rec.step_counts.first[id(count)]
     if first is None or (first and value != first[0]):
         return value
     if not first:
@@ -43,8 +43,8 @@ def _find_peers(rec: TensorRecording, count: torch.Tensor) -> None:
 
     Counts that have drifted apart would fail the check again and again. On several ranks it would follow collectives.
     """
-    peers = next((each for each in reversed(rec.scalar_state) if any(item is count for item in each)), [count])
+    peers = next((each for each in reversed(rec.step_counts.lists) if any(item is count for item in each)), [count])
     plain = len(peers) >= _FEWEST_COUNTS and all(type(each) is torch.Tensor and each.is_cpu for each in peers)
-    safe = plain and rec.hint(Kind.TENSOR_BRANCH) not in rec.policy.hints and guarded_job(rec) is None
+    safe = plain and rec.attempt.hint(Kind.TENSOR_BRANCH) not in rec.attempt.policy.hints and guarded_job(rec) is None
     alike = safe and len({each.item() for each in peers if each is not count}) == 1
-    rec.shared_counts.update(dict.fromkeys(map(id, peers), [] if alike else None))
+    rec.step_counts.first.update(dict.fromkeys(map(id, peers), [] if alike else None))

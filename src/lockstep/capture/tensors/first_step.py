@@ -20,7 +20,8 @@ from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.registry import rule
 from lockstep.capture.rules.calls import call_function
-from lockstep.capture.tensors.recording import TENSORS, TensorRecording
+from lockstep.capture.tensors.inputs import TENSORS
+from lockstep.capture.tensors.recording import TensorRecording
 from lockstep.torch_private import is_ordinary
 
 _STOCK = [kind for kind in vars(torch.optim).values() if isinstance(kind, type)]
@@ -28,9 +29,9 @@ _STOCK = [kind for kind in vars(torch.optim).values() if isinstance(kind, type)]
 
 def _new_state_hint(rec: TensorRecording) -> Hint | None:
     """None unless a stock optimizer first creates state on this line. If it recurs, each call may have a new one."""
-    hint = rec.hint(Kind.OPTIMIZER_STATE)
+    hint = rec.attempt.hint(Kind.OPTIMIZER_STATE)
     is_stock = rec.frames and rec.frames[-1].code.module.startswith("torch.optim.")
-    return hint if is_stock and hint not in rec.policy.hints else None
+    return hint if is_stock and hint not in rec.attempt.policy.hints else None
 
 
 def _own(rec: TensorRecording, obj: Any, name: str) -> Any:
@@ -43,13 +44,13 @@ def _init_group(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: An
     """Add the missing state before the recording looks at it. The guards then ask for what later calls will have."""
     optimizer, group, *_ = *args, None, None
     named = dict(zip(function.__code__.co_varnames, args, strict=False)) | kwargs
-    rec.scalar_state += [named[name] for name in torch_private.SCALAR_STATE if type(named.get(name)) is list]
+    rec.step_counts.lists += [named[name] for name in torch_private.SCALAR_STATE if type(named.get(name)) is list]
     if (hint := _new_state_hint(rec)) and type(optimizer) in _STOCK and type(group) is dict:
         state = _own(rec, optimizer, "state")
         fresh, lists = _unseen_without_state(rec, state, fetch(rec, group, "params")), len(args) + len(kwargs) - 2
         if fresh and (made := _initial_state(function, optimizer, group | {"params": fresh}, lists)):
             state.update(made)
-            rec.new_hints.append(hint)
+            rec.attempt.new_hints.append(hint)
     return call_function(rec, function, *args, **kwargs)
 
 
@@ -90,8 +91,8 @@ def _initial_state(init_group: Any, optimizer: Any, group: dict[str, Any], lists
 @rule(defaultdict.__missing__)
 def _new_entry(rec: TensorRecording, _: Any, mapping: Any, key: Any) -> Any:
     """A step that creates state all the same will not be seen again, so recording the rest of it is a waste."""
-    if id(mapping) in rec.outside and rec.is_heavy(key) and (hint := _new_state_hint(rec)):
-        rec.abandon("the optimizer creates its state", hint)
+    if id(mapping) in rec.outside and rec.is_tensor(key) and (hint := _new_state_hint(rec)):
+        rec.attempt.abandon("the optimizer creates its state", hint)
     return rec.call(prelude.default_for, (mapping, key))
 
 

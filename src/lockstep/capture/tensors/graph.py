@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
+from lockstep.capture.expressions import Ref, describe
+from lockstep.capture.guards import exact_value
 from lockstep.capture.policy import Hint, Kind
-from lockstep.capture.recording import pin_step
 from lockstep.capture.script import Script
 from lockstep.capture.segment import BreakInfo
-from lockstep.capture.steps import Ref
 from lockstep.errors import Location, Unsupported, describe_fault
 from lockstep.torch_private import is_ordinary
 from lockstep.trace.eager import EagerProgram
@@ -25,7 +25,7 @@ _MOST_CALLS_AVOIDED = 200  # beyond this, a break for each call is worse than ru
 
 
 def dynamic_dim(ref: Ref, dim: int) -> Hint:
-    return Hint(Kind.DYNAMIC_DIM, subject=(ref.describe(), dim))
+    return Hint(Kind.DYNAMIC_DIM, subject=(describe(ref), dim))
 
 
 class InputGuard:
@@ -72,7 +72,7 @@ class InputGuard:
     def explain(self, _: Any, tensors: list[torch.Tensor]) -> str:
         for position, tensor in enumerate(tensors):
             if change := self._change(position, tensor):
-                return f"{self.refs[position].describe()}.{change[0]} was {change[1]}, and is now {change[2]}"
+                return f"{describe(self.refs[position])}.{change[0]} was {change[1]}, and is now {change[2]}"
         return "an input tensor changed"
 
     def hints(self, _: Any, tensors: list[torch.Tensor]) -> list[Hint]:
@@ -158,7 +158,7 @@ class TraceGraph:
         except Exception as fault:
             self.fallback = BreakInfo(self.trace.nodes[0].where, describe_fault(fault))
             program = EagerProgram(self.trace)
-        script.guards += [pin_step(self.numbers[var], var.example, None) for var in program.pinned]
+        script.guards += [exact_value(self.numbers[var], var.example, None) for var in program.pinned]
         self.program, self.kernels, self.library_calls = program, program.kernels, program.library_calls
 
     def run(self, tensors: list[torch.Tensor], numbers: list[Any]) -> list[Any]:

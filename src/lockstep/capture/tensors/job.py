@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from lockstep import torch_private
+from lockstep.capture.expressions import Apply, Attribute, Label
 from lockstep.capture.recording import Recording
-from lockstep.capture.steps import call_template
 from lockstep.trace.ir import Job
 
 AVAILABLE = dist.is_available()
@@ -19,10 +19,10 @@ AVAILABLE = dist.is_available()
 def guarded_job(rec: Recording) -> Job | None:
     job = _current_job()
     if job is not None:
-        rec.expect(call_template(0), (_current_job,), job, "the distributed job", "==")
+        rec.guards.expect_equal(Apply(_current_job), job, Label("the distributed job"))
     elif AVAILABLE:  # the same question, with no Python call in every step of every other program
         holder, name = torch_private.default_group_field()
-        rec.expect(f"{{0}}.{name}", (holder,), None, "the default process group")
+        rec.guards.expect(Attribute(holder, name), None, Label("the default process group"))
     return job
 
 

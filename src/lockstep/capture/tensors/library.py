@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.capture.contents import attribute, base_of, items_of, lookup
+from lockstep.capture.contents import attribute, items_of, lookup
+from lockstep.capture.expressions import Apply, Attribute
+from lockstep.capture.heap import base_of
 from lockstep.capture.interpreter import primitives
 from lockstep.capture.pure import derive, pinned, query
 from lockstep.capture.registry import FINDERS, Break, Rule, name_of, rule
@@ -29,7 +31,8 @@ rule(torch.get_num_threads, torch.get_default_device, torch.is_warn_always_enabl
 def _lazy_attribute(rec: TensorRecording, _: Any, namespace: Any, name: str) -> Any:
     """Operators are looked up once and kept as attributes, so the recording may as well see them there already."""
     value = rec.native(getattr, namespace, rec.pin(name))
-    return rec.read("getattr({0}, {1})", (rec.operand(namespace), name), value, "{0}.{1!s}")
+    owner = rec.guards.operand(namespace)
+    return rec.guards.read(Apply(getattr, owner, name), value, Attribute(owner, name))
 
 
 @rule(*torch_private.HAS_TORCH_FUNCTION)
@@ -53,7 +56,7 @@ def _group(rec: TensorRecording, group: Any, lists: Any, with_indices: bool = Fa
     for each in lists:
         for tensor in each:
             if tensor is not None:
-                rec.variable(tensor)
+                rec.trace.variable(tensor)
     return rec.native(group, lists, pinned(rec, with_indices))
 
 
@@ -64,7 +67,7 @@ def _is_capturing() -> bool:
 @rule(torch_private.OPTIMIZER_CAPTURE_CHECK)
 def _capture_check(rec: TensorRecording, check: Any, optimizer: Any) -> None:
     """On a machine with a GPU, each step asks the current stream. Outside a capture, at most one warning follows."""
-    if rec.setting(_is_capturing):
+    if rec.thread.setting(_is_capturing):
         raise Break("the caller is capturing a CUDA graph")
     rec.native(check, optimizer)
 

@@ -13,7 +13,6 @@ import torch
 
 from lockstep import torch_private
 from lockstep.capture.pure import pinned
-from lockstep.capture.recording import Effect
 from lockstep.capture.registry import Break, rule
 from lockstep.capture.tensors.recording import TensorRecording
 from lockstep.trace.replay import AUTOCAST_DEVICES
@@ -46,17 +45,17 @@ def _device_arguments(getter: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     *_GETTERS.values(), torch.is_inference_mode_enabled, torch.get_default_dtype, torch_private.deterministic_algorithms
 )
 def _get(rec: TensorRecording, getter: Any, *args: Any) -> Any:
-    return rec.setting(getter, *_device_arguments(getter, pinned(rec, args)))
+    return rec.thread.setting(getter, *_device_arguments(getter, pinned(rec, args)))
 
 
 @rule(torch.is_autocast_cpu_enabled)
 def _is_casting_on_cpu(rec: TensorRecording, _: Any) -> Any:
-    return rec.setting(torch.is_autocast_enabled, "cpu")
+    return rec.thread.setting(torch.is_autocast_enabled, "cpu")
 
 
 @rule(torch.get_autocast_cpu_dtype, torch.get_autocast_gpu_dtype)
 def _cast_dtype(rec: TensorRecording, getter: Any) -> Any:
-    return rec.setting(torch.get_autocast_dtype, "cpu" if getter is torch.get_autocast_cpu_dtype else "cuda")
+    return rec.thread.setting(torch.get_autocast_dtype, "cpu" if getter is torch.get_autocast_cpu_dtype else "cuda")
 
 
 @rule(*_GETTERS)
@@ -65,82 +64,73 @@ def _set(rec: TensorRecording, setter: Any, *args: Any) -> None:
     which = _device_arguments(getter, args[:-1])
     if which and which[0] not in AUTOCAST_DEVICES:
         raise Break(f"autocast on {which[0]} is not supported")
-    rec.setting(getter, *which)
+    rec.thread.setting(getter, *which)
     rec.native(setter, *args)
-    rec.setters[getter, *which] = setter
-    rec.current_mode = None
+    rec.thread.setters[getter, *which] = setter
+    rec.thread.current_mode = None
 
 
 @rule(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
 def _nest(rec: TensorRecording, function: Any) -> int:
-    rec.setting(_nesting)
-    rec.setters[(_nesting,)] = _set_nesting
+    rec.thread.setting(_nesting)
+    rec.thread.setters[(_nesting,)] = _set_nesting
     return function()
 
 
 @rule(torch.clear_autocast_cache)
 def _clear_cache(rec: TensorRecording, clear: Any) -> None:
-    if rec.nodes:
-        rec.add_call(clear, (), {}, None)
+    if rec.trace.nodes:
+        rec.trace.add_call(clear, (), {}, None)
     if rec.cache.is_first(clear, "effect"):  # eager code from before the segment may have filled the real cache
-        rec.defer(clear)
+        rec.effects.defer(clear)
     clear()
-
-
-def _promise(rec: TensorRecording, function: Any, *args: Any) -> Any:
-    """Make a native handle that a replay only makes if it outlives the segment."""
-    handle = rec.native(function, *args)
-    rec.defer(function, *args).result = handle
-    return handle
-
-
-def _effect_of(rec: TensorRecording, handle: Any) -> Effect | None:
-    return next((effect for effect in reversed(rec.effects) if effect.result is handle), None)
 
 
 @rule(torch_private.InferenceMode)
 def _inference_mode(rec: TensorRecording, kind: Any, enabled: Any) -> Any:
     enabled = pinned(rec, enabled)
-    rec.mode()
-    rec.log_settings()  # leaving restores the settings of this moment, so a replay has to have them too
-    return _promise(rec, kind, enabled)
+    rec.thread.mode()
+    rec.thread.log_changes()  # leaving restores the settings of this moment, so a replay has to have them too
+    return rec.effects.promise(kind, enabled)
 
 
 @rule(vars(torch_private.InferenceMode)["__enter__"].__func__)
 def _enter_inference(rec: TensorRecording, enter: Any, guard: Any) -> None:
-    if _effect_of(rec, guard) is None:
+    if rec.effects.that_made(guard) is None:
         raise Break("it enters an inference mode made before a break")
     enter(guard)
-    rec.inference_modes[id(guard)] = rec.defer(enter, guard), rec.settings[(torch.is_grad_enabled,)]
-    rec.settings[(torch.is_grad_enabled,)] = torch.is_grad_enabled()
-    rec.current_mode = None
+    rec.thread.inference_modes[id(guard)] = (
+        rec.effects.defer(enter, guard),
+        rec.thread.settings[(torch.is_grad_enabled,)],
+    )
+    rec.thread.settings[(torch.is_grad_enabled,)] = torch.is_grad_enabled()
+    rec.thread.current_mode = None
 
 
 @rule(vars(torch_private.InferenceMode)["__exit__"].__func__)
 def _exit_inference(rec: TensorRecording, leave: Any, guard: Any, *error: Any) -> None:
-    if id(guard) not in rec.inference_modes:
+    if id(guard) not in rec.thread.inference_modes:
         raise Break("it leaves an inference mode that was entered before a break")
-    entered, rec.settings[(torch.is_grad_enabled,)] = rec.inference_modes.pop(id(guard))
-    rec.effects = [effect for effect in rec.effects if effect is not entered and effect.result is not guard]
-    rec.spent.append(guard)
+    entered, rec.thread.settings[(torch.is_grad_enabled,)] = rec.thread.inference_modes.pop(id(guard))
+    for effect in filter(None, (entered, rec.effects.that_made(guard))):
+        rec.effects.cancel(effect)
     leave(guard, *error)
-    rec.current_mode = None
+    rec.thread.current_mode = None
 
 
 @rule(torch_private.enter_range, torch_private.enter_range.default)
 def _enter_range(rec: TensorRecording, enter: Any, name: str, args: str | None = None) -> Any:
-    return _promise(rec, enter, *pinned(rec, (name, args)))
+    return rec.effects.promise(enter, *pinned(rec, (name, args)))
 
 
 @rule(*torch_private.exit_range)
 def _exit_range(rec: TensorRecording, leave: Any, handle: Any) -> None:
     rec.native(leave, handle)
-    if opening := _effect_of(rec, handle):
-        rec.effects.remove(opening)
-        rec.ranges.insert(0, (opening.args[0], opening.args[1]))
-        rec.spent.append(handle)
+    if opening := rec.effects.that_made(handle):
+        rec.effects.cancel(opening)
+        rec.thread.ranges.insert(0, (opening.args[0], opening.args[1]))
     else:
-        rec.defer(leave, handle)
+        rec.effects.defer(leave, handle)
 
 
 @rule(torch_private.DisableSubclasses)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.capture.contents import IDENTITY_HASHES, base_of, items_of, set_field
+from lockstep.capture.contents import IDENTITY_HASHES, items_of, set_field
+from lockstep.capture.heap import base_of
 from lockstep.capture.interpreter.frames import without_own_frames
 from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.interpreter.primitives import MISSING
@@ -19,8 +20,9 @@ from lockstep.capture.pure import derive, pinned
 from lockstep.capture.registry import FINDERS, Break, Rule, rule
 from lockstep.capture.rules.attributes import FIELD_RULES
 from lockstep.capture.rules.operators import ARRAYS, PURE_TYPES
-from lockstep.capture.tensors.numbers import NUMBERS
-from lockstep.capture.tensors.recording import TENSORS, TensorRecording
+from lockstep.capture.tensors.inputs import TENSORS
+from lockstep.capture.tensors.numbers import NUMBERS, number, size_or_constant
+from lockstep.capture.tensors.recording import TensorRecording
 from lockstep.capture.tensors.sizes import count_elements, shape_of
 from lockstep.capture.values import BY_IDENTITY, BY_VALUE, SCALARS, is_constant
 from lockstep.errors import describe_fault
@@ -88,13 +90,13 @@ def template(rec: TensorRecording, value: Any, runtime_numbers: bool = False) ->
     """An argument as the trace holds it."""
     kind = type(value)
     if issubclass(kind, torch.Tensor):
-        return rec.variable(value)
+        return rec.trace.variable(value)
     if kind in SCALARS:
         if kind is not str and kind not in NUMBERS:  # a NumPy scalar
             return template(rec, derive(rec, kind.item, value), runtime_numbers)
-        if runtime_numbers and (number := rec.number(value)) is not None:
-            return number
-        return rec.size_or_constant(value)
+        if runtime_numbers and (var := number(rec, value)) is not None:
+            return var
+        return size_or_constant(rec, value)
     if is_constant(value):
         return value
     if base_of(value) in (list, tuple):
@@ -109,30 +111,30 @@ def template(rec: TensorRecording, value: Any, runtime_numbers: bool = False) ->
 def record(rec: TensorRecording, target: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Make a call for real and add it to the trace."""
     name = target.__name__
-    rec.break_if_hinted(Kind.UNTRACEABLE_CALL, name)
-    rec.break_if_hinted(Kind.REFUSED_CALL)
+    rec.attempt.break_if_hinted(Kind.UNTRACEABLE_CALL, name)
+    rec.attempt.break_if_hinted(Kind.REFUSED_CALL)
     runtime_numbers = takes_runtime_numbers(target)
     if target is tensor_state.set_grad:
-        traced_args: tuple[Any, ...] = rec.variable(args[0], for_values=False), template(rec, args[1])
+        traced_args: tuple[Any, ...] = rec.trace.variable(args[0], for_values=False), template(rec, args[1])
     else:
         traced_args = tuple([template(rec, arg, runtime_numbers) for arg in args])
     traced_kwargs = {key: template(rec, arg, runtime_numbers) for key, arg in kwargs.items()}
-    rec.mode()
+    rec.thread.mode()
     try:
         result = target(*args, **kwargs)
     except Exception as error:
-        rec.abandon(f"{name}() raised {type(error).__name__}", rec.hint(Kind.UNTRACEABLE_CALL, name))
+        rec.attempt.abandon(f"{name}() raised {type(error).__name__}", rec.attempt.hint(Kind.UNTRACEABLE_CALL, name))
         raise Raised(without_own_frames(error)) from None
-    if not rec.trains and _has_history(result):
-        rec.abandon("")
+    if not getattr(rec.backend, "trains", True) and _has_history(result):
+        rec.attempt.abandon("")
         raise Raised(RuntimeError(_INFERENCE_ONLY.format(getattr(rec.backend, "name", ""))))
     if result is not NotImplemented:
         try:
-            rec.add_call(target, traced_args, traced_kwargs, _result_template(rec, result))
+            rec.trace.add_call(target, traced_args, traced_kwargs, _result_template(rec, result))
         except Break as refusal:
-            rec.abandon(f"{name}() {refusal.reason}", rec.hint(Kind.UNTRACEABLE_CALL, name))
+            rec.attempt.abandon(f"{name}() {refusal.reason}", rec.attempt.hint(Kind.UNTRACEABLE_CALL, name))
         except Exception as fault:  # the call has been made, and must not be made again
-            rec.abandon(describe_fault(fault))
+            rec.attempt.abandon(describe_fault(fault))
     return result
 
 
@@ -155,8 +157,8 @@ def filled(rec: TensorRecording, value: Any, dtype: torch.dtype, device: torch.d
 def _result_template(rec: TensorRecording, result: Any) -> Any:
     if result is None:
         return None
-    if type(result) in TENSORS and (rec.knows(result) or (is_ordinary(result) and id(result) not in rec.outside)):
-        return rec.result_variable(result)
+    if type(result) in TENSORS and (rec.trace.knows(result) or (is_ordinary(result) and id(result) not in rec.outside)):
+        return rec.trace.result_variable(result)
     if isinstance(result, tuple | list):
         return tuple([_result_template(rec, part) for part in result])
     raise Break(f"gives a {type(result).__name__} that can't be traced")
@@ -166,7 +168,7 @@ def _metadata(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any)
     for arg in (*args, *kwargs.values()):
         template(rec, arg)
     if function.__name__ == "result_type":
-        rec.mode()
+        rec.thread.mode()
     return rec.native(function, *args, **kwargs)
 
 
@@ -180,9 +182,9 @@ def operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any)
     if reason := _REFUSED.get(name) or _refusal(rec, name, args, kwargs):
         raise Break(f"{name}() {reason}")
     if name in _CHANGE_METADATA and args and id(args[0]) not in rec.outside:
-        rec.answers.pop(rec.variable(args[0]), None)
+        rec.trace.answers.pop(rec.trace.variable(args[0]), None)
     elif name in _CHANGE_METADATA and args:
-        rec.variable(args[0])
+        rec.trace.variable(args[0])
         if name == "requires_grad_":
             return _set_requires_grad(rec, args[0], pinned(rec, (*args, *kwargs.values(), True)[1]))
         raise Break(f"{name}() changes more than the values of a tensor from outside")
@@ -193,13 +195,13 @@ def operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any)
         kept = name in _TAKE_SIZES
         args = (*args[:kept], *_as_numbers(rec, args[kept:]))
     elif name in _TAKE_SCALARS:
-        kwargs |= {key: rec.item(kwargs[key]) for key in ("alpha", "value") if type(kwargs.get(key)) in TENSORS}
-    elif name in _FUSED_OPTIMIZERS and type(kwargs.get("lr")) is float and rec.varying(kwargs["lr"]):
+        kwargs |= {key: rec.trace.item(kwargs[key]) for key in ("alpha", "value") if type(kwargs.get(key)) in TENSORS}
+    elif name in _FUSED_OPTIMIZERS and type(kwargs.get("lr")) is float and rec.symbols.varying(kwargs["lr"]):
         # The overload that takes a tensor computes the same, and lets a scheduler change the rate.
         kwargs["lr"] = filled(rec, kwargs["lr"], torch.float64, torch.device("cpu"))
     elif name == "scaled_dot_product_attention" or name in _CONVOLUTIONS:
         for getter in torch_private.CONVOLUTION_SETTINGS if name in _CONVOLUTIONS else torch_private.ATTENTION_SETTINGS:
-            rec.setting(getter)
+            rec.thread.setting(getter)
     return record(rec, function, *args, **kwargs)
 
 
@@ -208,9 +210,9 @@ def _set_requires_grad(rec: TensorRecording, tensor: torch.Tensor, wanted: bool)
     setter = torch.Tensor.requires_grad_
     if tensor.requires_grad is not wanted:
         record(rec, setter, tensor, wanted)
-        rec.defer(setter, tensor, wanted)
-        if wanted and not rec.variable(tensor).type.requires_grad:
-            rec.needs_backward = rec.hint(Kind.UNTRACEABLE_CALL, setter.__name__)
+        rec.effects.defer(setter, tensor, wanted)
+        if wanted and not rec.trace.variable(tensor).type.requires_grad:
+            rec.inputs.needs_backward = rec.attempt.hint(Kind.UNTRACEABLE_CALL, setter.__name__)
     return tensor
 
 
@@ -241,7 +243,7 @@ def _as_numbers(rec: TensorRecording, value: Any) -> Any:
     if type(value) is slice:
         return slice(*(_as_numbers(rec, rec.call(getattr, (value, part))) for part in ("start", "stop", "step")))
     if type(value) in TENSORS and not value.ndim and value.dtype not in (torch.bool, torch.uint8):
-        return rec.item(value)
+        return rec.trace.item(value)
     return value
 
 
@@ -266,7 +268,7 @@ FINDERS.append(_operation_rule)
 
 
 def _get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> Any:
-    name, var = descriptor.__name__, rec.variable(tensor, for_values=False)
+    name, var = descriptor.__name__, rec.trace.variable(tensor, for_values=False)
     if name in _METADATA_FIELDS or (name == "grad_fn" and tensor.is_leaf):
         return descriptor.__get__(tensor)
     if name == "shape":
@@ -274,9 +276,9 @@ def _get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> A
     if name == "nbytes":
         return derive(rec, operator.mul, count_elements(rec, None, tensor), tensor.itemsize)
     if name == "data":
-        data = record(rec, tensor_state.get_attribute, rec.new_data.get(id(tensor), tensor), name)
-        if rec.knows(data):
-            rec.data_owners[rec.variable(data)] = var
+        data = record(rec, tensor_state.get_attribute, rec.inputs.new_data.get(id(tensor), tensor), name)
+        if rec.trace.knows(data):
+            rec.trace.data_owners[rec.trace.variable(data)] = var
         return data
     if name in _TENSOR_FIELDS:
         return record(rec, tensor_state.get_attribute, tensor, name)
@@ -286,10 +288,10 @@ def _get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> A
         discard_grad(rec, tensor)
     rec.entry_grad(tensor)
     grad = tensor.grad
-    if grad is not None and not rec.knows(grad):
+    if grad is not None and not rec.trace.knows(grad):
         if not is_ordinary(grad):
             raise Break("it reads a sparse gradient")
-        rec.add_call(tensor_state.get_attribute, (var, name), {}, rec.result_variable(grad))
+        rec.trace.add_call(tensor_state.get_attribute, (var, name), {}, rec.trace.result_variable(grad))
     return grad
 
 
@@ -301,11 +303,11 @@ def _is_in_zero_grad(rec: TensorRecording) -> bool:
 
 def discard_grad(rec: TensorRecording, tensor: torch.Tensor) -> None:
     """Clear a parameter's `.grad` that nothing has read, with no guard on what it was. A first step has none there."""
-    var = rec.variable(tensor, for_values=False)
-    if id(tensor) in rec.outside and var not in rec.grads and tensor.is_leaf and tensor.requires_grad:
+    var = rec.trace.variable(tensor, for_values=False)
+    if id(tensor) in rec.outside and var not in rec.inputs.grads and tensor.is_leaf and tensor.requires_grad:
         record(rec, tensor_state.set_grad, tensor, None)
-        rec.grads[var] = None
-        rec.discarded.append(tensor)
+        rec.inputs.grads[var] = None
+        rec.inputs.discarded.append(tensor)
 
 
 def _set_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor, value: Any) -> None:
@@ -326,16 +328,16 @@ def _set_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor, valu
 
 def _set_data(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor, value: torch.Tensor) -> None:
     """`p.data -= x` sets what is there already. Other data is put in place by an effect, after the program."""
-    var, new = rec.variable(tensor, for_values=False), rec.variable(value)
-    if rec.data_owners.get(new) is var and value.is_set_to(tensor) and id(tensor) not in rec.new_data:
+    var, new = rec.trace.variable(tensor, for_values=False), rec.trace.variable(value)
+    if rec.trace.data_owners.get(new) is var and value.is_set_to(tensor) and id(tensor) not in rec.inputs.new_data:
         return
-    if id(tensor) not in rec.outside or not tensor.is_leaf or not rec.varying_tensors.isdisjoint((var, new)):
+    if id(tensor) not in rec.outside or not tensor.is_leaf or not rec.trace.varying_tensors.isdisjoint((var, new)):
         raise Break("it sets the data of a tensor that it computed, or whose size varies")
     if any(getattr(tensor, fact) != getattr(value, fact) for fact in ("shape", "dtype", "device")):
         raise Break("it sets a tensor's data to another shape, dtype or device")
     alias = record(rec, tensor_state.get_attribute, value, "data")
     set_field(rec, tensor, descriptor, alias)
-    rec.new_data[id(tensor)] = alias
+    rec.inputs.new_data[id(tensor)] = alias
 
 
 FIELD_RULES[torch_private.TensorBase] = _get_field, _set_field

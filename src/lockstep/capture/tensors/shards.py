@@ -13,6 +13,7 @@ import torch
 
 from lockstep import torch_private
 from lockstep.capture.contents import attribute, field, items_of, set_field
+from lockstep.capture.expressions import Apply, Label
 from lockstep.capture.pure import query
 from lockstep.capture.registry import Break, rule
 from lockstep.capture.rules.attributes import FIELD_RULES
@@ -65,16 +66,18 @@ def _update(rec: TensorRecording, update: Any, /, *args: Any, **kwargs: Any) -> 
         return call_function(rec, update, *args, **kwargs)
     columns = tuple([tuple(items_of(rec, arg)) for arg in args if type(arg) is list])
     wrapped = any(map(is_dtensor, kwargs.values()))
-    if wrapped or len(columns) < len(args) or rec.mode().grad or not _sharded_alike(columns):
+    if wrapped or len(columns) < len(args) or rec.thread.mode().grad or not _sharded_alike(columns):
         raise Break("this update of DTensors needs more than their own shards")
-    rec.expect("{0}({1})", (_sharded_alike, rec.operand(columns)), True, "how the optimizer's tensors are sharded")
+    rec.guards.expect(
+        Apply(_sharded_alike, rec.guards.operand(columns)), True, Label("how the optimizer's tensors are sharded")
+    )
     shards = [
         [attribute(rec, each, torch_private.LOCAL_SHARD) if is_dtensor(each) else each for each in column]
         for column in columns
     ]
     frame = call_function(rec, update, *shards, **kwargs)
     written = list(columns[0])
-    rec.defer(torch_private.bump_versions, written)  # a DTensor counts writes apart from its shard
+    rec.effects.defer(torch_private.bump_versions, written)  # a DTensor counts writes apart from its shard
     torch_private.bump_versions(written)
     return frame
 

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.capture.contents import base_of, items_of, listed
+from lockstep.capture.contents import items_of, listed
+from lockstep.capture.heap import base_of
 from lockstep.capture.interpreter import prelude
 from lockstep.capture.pure import derive, pinned
 from lockstep.capture.registry import Break, methods, rule
@@ -26,31 +27,31 @@ CONTAINERS.add(torch.Size)
 
 
 def shape_of(rec: TensorRecording, tensor: torch.Tensor) -> torch.Size:
-    if not rec.varies(tensor):
+    if not rec.trace.varies(tensor):
         return tensor.shape
-    return torch.Size([rec.query(tensor, "size", dim) for dim in range(tensor.ndim)])
+    return torch.Size([rec.trace.query(tensor, "size", dim) for dim in range(tensor.ndim)])
 
 
 @rule(torch.Tensor.size, torch.Tensor.stride)
 def _size_or_stride(rec: TensorRecording, method: Any, tensor: torch.Tensor, dim: Any = None) -> Any:
-    varies, dim = rec.varies(tensor), pinned(rec, dim)
+    varies, dim = rec.trace.varies(tensor), pinned(rec, dim)
     answer = rec.native(method, tensor) if dim is None else rec.native(method, tensor, dim)
     if not varies:
         return answer
     if dim is None:
-        return type(answer)([rec.query(tensor, method.__name__, each) for each in range(tensor.ndim)])
-    return rec.query(tensor, method.__name__, dim % tensor.ndim)
+        return type(answer)([rec.trace.query(tensor, method.__name__, each) for each in range(tensor.ndim)])
+    return rec.trace.query(tensor, method.__name__, dim % tensor.ndim)
 
 
 @rule(torch.Tensor.numel, torch.Tensor.nelement, torch.numel)
 def count_elements(rec: TensorRecording, _: Any, tensor: torch.Tensor) -> int:
-    return rec.query(tensor, "numel") if rec.varies(tensor) else tensor.numel()
+    return rec.trace.query(tensor, "numel") if rec.trace.varies(tensor) else tensor.numel()
 
 
 @rule(torch.Tensor.is_contiguous)
 def _is_contiguous(rec: TensorRecording, method: Any, tensor: torch.Tensor, **options: Any) -> bool:
-    varies, answer = rec.varies(tensor), rec.native(method, tensor, **pinned(rec, options))
-    return rec.query(tensor, "is_contiguous", *options.values()) if varies else answer
+    varies, answer = rec.trace.varies(tensor), rec.native(method, tensor, **pinned(rec, options))
+    return rec.trace.query(tensor, "is_contiguous", *options.values()) if varies else answer
 
 
 @rule(torch.Tensor.is_same_size, torch.is_same_size)

@@ -1,0 +1,146 @@
+"""The interpreter that records: it runs one segment for real, and hands each call to its rule."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from lockstep.capture.expressions import Apply, Attribute, Item, Label, Ref
+from lockstep.capture.interpreter.frames import COLLECTED, FUNCTION, Frame, user_location, without_own_frames
+from lockstep.capture.interpreter.machine import Generator, Machine, Raised, call_natively
+from lockstep.capture.interrupts import Hold
+from lockstep.capture.policy import Hint, Kind
+from lockstep.capture.recording import Recording
+from lockstep.capture.registry import Break
+
+MOST_CALLS = 20_000_000
+
+
+class Recorder(Machine):
+    def __init__(self, rec: Recording, held: Hold | None = None) -> None:
+        super().__init__(rec.frames)
+        self.rec, self.attempt = rec, rec.attempt
+        self.held = held
+        self.generators: list[Frame] = []
+        self.pending: tuple[Any, Sequence[Any], dict[str, Any] | None] | None = None  # the call that broke or failed
+        self.started = False
+        self._calls_left = MOST_CALLS
+        self._collected = Generator.collected
+        self._unstable_lines = rec.attempt.policy.lines(Kind.UNSTABLE_VALUE)
+
+    def begin_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        guards, (first, second, third) = self.rec.guards, self.rec.script.roots
+        function = guards.read(first, function)
+        guards.expect_equal(Apply(len, second), len(args), Label("the number of arguments"))
+        guards.expect_equal(Apply(list, third), list(kwargs), Label("the keyword arguments"))
+        args = tuple(guards.read(Item(second, position), arg) for position, arg in enumerate(args))
+        kwargs = {name: guards.read(Item(third, name), arg, Label("{!s}", name)) for name, arg in kwargs.items()}
+        self.started = True
+        self.apply(function, args, kwargs)
+        if self.frames:
+            self._name_locals(self.frames[-1])
+
+    def begin_frames(self) -> None:
+        guards = self.rec.guards
+        for position, frame in enumerate(self.frames):
+            source = Item(self.rec.script.roots[0], position)
+            if frame.state == FUNCTION and not frame.code.reads_locals:  # otherwise others may refer to it
+                guards.adopt(guards.bind(source), frame)
+            else:
+                guards.read(source, frame)
+        self.started = True
+
+    def _name_locals(self, frame: Frame) -> None:
+        for name, value in zip(frame.code.code.co_varnames, frame.locals, strict=False):
+            symbol = self.rec.symbols.get(id(value))
+            ref = symbol.ref if symbol else self.rec.outside.get(id(value))
+            if type(ref) is Ref and not frame.code.is_own:
+                ref.alias = name
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
+        return self.rec.call(function, args, kwargs)
+
+    def apply(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> None:
+        attempt = self.attempt
+        self._calls_left -= 1
+        if not self._calls_left:
+            attempt.abandon("it runs too much Python to record as straight-line code")
+        if self.held:
+            self.poll()
+        if self._collected != Generator.collected:
+            self._notice_dropped_generators()
+        try:
+            if attempt.abandoned:
+                if function is next and any(args[0] is each for each in attempt.outer_loops):
+                    self._resume_at_this_loop()
+                result = call_natively(self.frames, function, args, kwargs)
+            else:
+                # A native `is` would tell a number from the recording's copy of it, so `is` never breaks.
+                if self._unstable_lines and self.frames and function is not operator.is_:
+                    frame = self.frames[-1]
+                    if frame.code.is_user and (reason := self._unstable_lines.get(frame.location)):
+                        raise Break(reason)
+                result = self.rec.call(function, args, kwargs)
+        except Raised:
+            raise
+        except Exception as error:
+            if type(error) is not Break or attempt.abandoned or not (hint := self._copy_under_way()):
+                self.pending = function, args, kwargs
+                raise
+            attempt.abandon(error.reason, hint)
+        else:
+            return self.deliver(result)
+        self.deliver(call_natively(self.frames, function, args, kwargs))
+
+    def _resume_at_this_loop(self) -> None:
+        attempt = self.attempt
+        if attempt.abandoned and attempt.abandoned.hint == Hint(Kind.NO_TRAINING_LOOP):  # there is one after all
+            attempt.abandoned = attempt.abandoned._replace(hint=attempt.hint(Kind.TRAINING_LOOP))
+        raise Break("")
+
+    def poll(self) -> None:
+        """Run the signal handlers that are waiting. An exception from one is the program's, and can't be replayed."""
+        held = self.held
+        try:
+            if held and self.attempt.abandoned:  # native code may block, or set handlers of its own
+                self.held = None
+                held.release()
+            elif held:
+                held.deliver()
+        except BaseException as error:
+            self.attempt.abandon("")
+            raise Raised(without_own_frames(error)) from None
+
+    def _notice_dropped_generators(self) -> None:
+        """Their clean-up has run natively, so what the recording knows of outside state may be out of date."""
+        self._collected = Generator.collected
+        for frame in self.generators:
+            if frame.state == COLLECTED:
+                self.attempt.abandon(dropped_generator(frame))
+
+    def _copy_under_way(self) -> Hint | None:
+        """The hint to run an enclosing `deepcopy` natively. No guard could match its table of `id`s after a break."""
+        policy = self.attempt.policy
+        for depth, frame in enumerate(self.frames if policy.may_break else ()):
+            if frame.code.code is copy.deepcopy.__code__:
+                hint = Hint(Kind.NATIVE_FUNCTION, user_location(self.frames[:depth]), frame.code.title)
+                return None if hint in policy.hints else hint
+        return None
+
+    def generator_made(self, frame: Frame) -> None:
+        self.generators.append(frame)
+
+    def set_context(self, error: BaseException, context: BaseException | None) -> None:
+        self.rec.effects.write(BaseException.__setattr__, error, "__context__", context)
+        if id(error) in self.rec.outside:
+            self.rec.heap.fields[id(error), vars(BaseException)["__context__"]] = context
+
+    def value_of(self, stop: StopIteration) -> Any:
+        ref = self.rec.outside.get(id(stop))
+        return stop.value if ref is None else self.rec.guards.read(Attribute(ref, "value"), stop.value)
+
+
+def dropped_generator(frame: Frame) -> str:
+    return f"the generator {frame.code.code.co_name}() is dropped inside a `try` or `with` block"

@@ -1,0 +1,153 @@
+"""The part of a recording that builds the trace: the variables of tensors and run-time numbers, and the nodes."""
+
+from __future__ import annotations
+
+import weakref
+from itertools import count
+from typing import Any
+
+import torch
+
+from lockstep.capture.attempt import Attempt
+from lockstep.capture.effects import EffectLog
+from lockstep.capture.expressions import Ref
+from lockstep.capture.interpreter.machine import call_for_program
+from lockstep.capture.policy import Kind
+from lockstep.capture.registry import Break
+from lockstep.capture.tensors.inputs import Inputs
+from lockstep.capture.tensors.thread_state import ThreadState
+from lockstep.capture.values import Symbols
+from lockstep.errors import Location
+from lockstep.trace.ir import (
+    Arithmetic,
+    Call,
+    Check,
+    Item,
+    Node,
+    NumberVar,
+    Query,
+    TensorType,
+    TensorVar,
+    Var,
+    variables_in,
+)
+from lockstep.trace.numbers import takes_runtime_numbers
+
+MOST_NODES = 500_000
+_NOWHERE = Location("<compiled call>", 0)
+
+
+class TraceBuilder:
+    def __init__(
+        self, attempt: Attempt, symbols: Symbols, effects: EffectLog, thread: ThreadState, inputs: Inputs
+    ) -> None:
+        self._attempt, self._symbols, self._effects = attempt, symbols, effects
+        self._thread, self._inputs = thread, inputs
+        self.nodes: list[Node] = []
+        self.numbers: dict[NumberVar, Ref] = {}  # those that are inputs
+        self.outputs: list[Var] = []
+        self.sizes: set[NumberVar] = set()  # computed only from sizes and constants
+        self.varying_tensors: set[TensorVar] = set()  # inputs whose sizes vary, and what may take its shape from them
+        self.answers: dict[TensorVar, dict[tuple[Any, ...], Any]] = {}  # to the queries made so far
+        self.data_owners: dict[TensorVar, TensorVar] = {}  # from `x.data` to `x`
+        self.as_number: dict[int, NumberVar | float | None] = {}  # what stands for each symbol
+        self.as_size: dict[int, NumberVar | float] = {}  # the same, where it is used as a size
+        self.recipes: dict[NumberVar, tuple[Any, Any]] = {}  # for numbers computed from sizes and numbers from outside
+        self.variables: dict[int, TensorVar] = {}
+        self._ids = count()
+        self._watchers: dict[int, weakref.ref[torch.Tensor]] = {}
+
+    def here(self) -> Location:
+        return self._attempt.where() or _NOWHERE
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self.variables
+
+    def variable(self, tensor: Any, *, for_values: bool = True) -> TensorVar:
+        """The variable of a tensor, which becomes an input if this is its first use."""
+        if for_values and id(tensor) in self._inputs.new_data:
+            raise Break("it uses a tensor whose data it has just set")
+        var = self.variables.get(id(tensor))
+        if var is None:
+            var = self.variables[id(tensor)] = self._inputs.add(tensor, next(self._ids))
+            if var in self._inputs.varying:
+                self.varying_tensors.add(var)
+        return var
+
+    def result_variable(self, tensor: torch.Tensor) -> TensorVar:
+        key, variables = id(tensor), self.variables
+        if key not in variables:
+            variables[key] = TensorVar(next(self._ids), TensorType.of(tensor))
+            # Held weakly, so that recording needs no more memory than eager does.
+            self._watchers[key] = weakref.ref(tensor, lambda _: variables.pop(key, None))
+        return variables[key]
+
+    def varies(self, tensor: torch.Tensor) -> bool:
+        return self.variable(tensor) in self.varying_tensors
+
+    def add_call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        self._attempt.policy.uses_tensors.update([frame.code for frame in self._attempt.frames])
+        while self._effects.last_outputs:
+            self._effects.last_outputs.pop().ends_segment = False
+        self.nodes.append(Call(target, args, kwargs, result, self._thread.mode(), self.here()))
+        if self.varying_tensors:
+            used = list(variables_in((args, tuple(kwargs.values()))))
+            sized = not takes_runtime_numbers(target) and not self.sizes.isdisjoint(used)
+            if sized or not self.varying_tensors.isdisjoint(used):
+                made = variables_in(result)
+                self.varying_tensors.update(var for var in made if var.type.shape and var not in used)
+        if len(self.nodes) > MOST_NODES:
+            self._attempt.abandon(f"it makes over {MOST_NODES} torch calls in a row")
+
+    def new_number(self, example: Any) -> NumberVar:
+        return NumberVar(next(self._ids), example + 0 if type(example) is int else example)
+
+    def add_arithmetic(self, name: str, operands: tuple[Any, ...], value: Any) -> NumberVar:
+        var = self.new_number(value)
+        self.nodes.append(Arithmetic(name, operands, var, self.here()))
+        if self.sizes and all(type(each) is not NumberVar or each in self.sizes for each in operands):
+            self.sizes.add(var)
+        return var
+
+    def item(self, tensor: torch.Tensor) -> Any:
+        source = self.variable(tensor)
+        if tensor.dtype.is_complex:
+            raise Break("it takes the value of a complex tensor")
+        if tensor.dtype is torch.bool:
+            self._may_speculate()
+        var = self.new_number(call_for_program(tensor.item))
+        self.nodes.append(Item(source, var, self.here()))
+        return self._from_program(var)
+
+    def query(self, tensor: torch.Tensor, method: str, *args: Any) -> Any:
+        """A size, or a fact that follows from sizes, of a tensor that varies."""
+        source, varying = self.variable(tensor), self._inputs.varying
+        known = self.answers.setdefault(source, {})
+        if (method, *args) not in known:
+            options = {"memory_format": args[0]} if method == "is_contiguous" and args else {}
+            answer = getattr(tensor, method)(*args[len(options) :], **options)
+            if method != "size" or source not in varying or args[0] in varying[source]:
+                var = self.new_number(answer)
+                self.sizes.add(var)
+                self.nodes.append(Query(source, method, args, var, self.here()))
+                answer = self._from_program(var)
+            known[method, *args] = answer
+        return known[method, *args]
+
+    def check(self, var: NumberVar) -> None:
+        if var not in self.sizes:
+            if type(var.example) is float:
+                raise Break("it needs the exact value of a float that comes from a tensor")
+            self._may_speculate()
+        self.nodes.append(Check(var, self.here()))
+
+    def _from_program(self, var: NumberVar) -> Any:
+        """The value that the recorded code goes on with. A boolean can't be a symbol, so it is checked at once."""
+        if type(var.example) is not bool:
+            return self._symbols.add(var.example, var=var)
+        self.check(var)
+        return var.example
+
+    def _may_speculate(self) -> None:
+        if self._attempt.hint(Kind.TENSOR_BRANCH) in self._attempt.policy.hints:
+            raise Break("a branch on a tensor's value keeps going a new way")

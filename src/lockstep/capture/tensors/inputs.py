@@ -1,0 +1,136 @@
+"""The part of a recording that knows the tensors from outside, and guards what the trace assumes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from lockstep import torch_private
+from lockstep.capture.effects import EffectLog
+from lockstep.capture.expressions import Apply, Attribute, Item, List, Ref, describe
+from lockstep.capture.guards import GuardBuilder
+from lockstep.capture.policy import Hint, Kind, Policy
+from lockstep.capture.registry import Break
+from lockstep.capture.tensors.graph import InputGuard, any_has, dynamic_dim
+from lockstep.capture.tensors.leaves import any_accumulator_has_hooks, any_has_another_grad_dtype
+from lockstep.torch_private import is_ordinary
+from lockstep.trace.ir import TensorType, TensorVar
+
+TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+class Inputs:
+    def __init__(self, guards: GuardBuilder, policy: Policy, dynamic: bool | None) -> None:
+        self._guards, self._policy, self._dynamic = guards, policy, dynamic
+        self.entries: list[tuple[torch.Tensor, TensorVar, bool]] = []  # with whether each was a leaf
+        self.varying: dict[TensorVar, tuple[int, ...]] = {}  # the dims whose sizes are symbolic
+        self.grads: dict[TensorVar, TensorVar | None] = {}  # on entry, for those whose `.grad` is used
+        self.discarded: list[torch.Tensor] = []  # their `.grad` counts as None on entry, whatever it is
+        self.new_data: dict[int, torch.Tensor] = {}  # for those whose `.data` an effect will set
+        self.earlier_nodes: set[Any] = set()  # of autograd, built before the segment
+        self.needs_backward: Hint | None = None  # where one began to require grad, if no backward has followed
+        self.unhooked: dict[int, Ref] = {}  # these must have no hooks
+        self.bare: dict[int, Ref] = {}  # these must have no attributes
+        self._versions: dict[TensorVar, int] = {}  # on entry
+
+    def add(self, tensor: torch.Tensor, number: int) -> TensorVar:
+        ref = self._guards.outside.get(id(tensor))
+        if type(tensor) not in TENSORS:
+            raise Break(f"it uses a {type(tensor).__name__}, and subclasses of Tensor run eagerly")
+        if ref is None or not is_ordinary(tensor):
+            if ref is not None:  # or ordinary tensors would take this break too
+                self._guards.expect(Apply(is_ordinary, ref), False)
+            raise Break(
+                "it uses a tensor that is sparse, nested, quantized, lazily negated, conjugated or zero, "
+                "or on another kind of device"
+            )
+        var = TensorVar(number, TensorType.of(tensor))
+        self.entries.append((tensor, var, tensor.is_leaf))
+        self._versions[var] = _version_of(tensor)
+        self._guards.distinct.update(TENSORS)
+        if dims := self._varying_dims(tensor, ref):
+            self.varying[var] = dims
+        if not tensor.is_leaf:
+            self.earlier_nodes.add(tensor.grad_fn)
+        return var
+
+    def _varying_dims(self, tensor: torch.Tensor, ref: Any) -> tuple[int, ...]:
+        if self._dynamic is False or type(tensor) is not torch.Tensor or type(ref) is not Ref:
+            return ()
+        dims: Any = range(tensor.ndim) if self._dynamic and is_handed_over(ref) else ()
+        if not dims and tensor.ndim and Hint(Kind.DYNAMIC_SHAPES) in self._policy.hints:
+            dims = [dim for dim in range(tensor.ndim) if dynamic_dim(ref, dim) in self._policy.hints]
+        return tuple(dim for dim in dims if tensor.shape[dim] > 1)
+
+    def log_changes(self, effects: EffectLog) -> None:
+        for tensor, var, _ in self.entries:
+            if var in self.grads or _version_of(tensor) != self._versions[var]:
+                effects.changed[id(tensor)] = self._guards.outside[id(tensor)]
+        if cleared := [tensor for tensor in self.discarded if tensor.grad is None]:  # the program sees no change
+            effects.defer(_clear_grads, *cleared)
+
+    def guard(self) -> Ref:
+        """Guard their types, attributes and hooks. Returns the variable that lists them."""
+        refs = tuple(self._guards.outside[id(tensor)] for tensor, _, _ in self.entries)
+        tensors = self._guards.bind(List(*refs))
+        if refs:
+            expected = [(var.type, leaf, self.varying.get(var, ())) for _, var, leaf in self.entries]
+            types = InputGuard(refs, expected, [tensor.is_inference() for tensor, _, _ in self.entries])
+            test, passed = (types, True) if types.varying else (types.first_difference, -1)
+            guard = self._guards.expect_equal(Apply(test, tensors), passed)
+            guard.explain, guard.hints = types.explain, types.hints if self._dynamic is not False else None
+        self._expect_none(self.bare, [any_has("__dict__")], "has an attribute now")
+        self._expect_none(self.unhooked, list(hook_finders()), "has a hook now")
+        return tensors
+
+    def guard_grad_dtypes(self) -> dict[TensorVar, torch.dtype | None]:
+        """Returns those that are not the tensor's own dtype."""
+        usual, unusual = {}, {}
+        for tensor, var, leaf in self.entries:
+            if leaf and tensor.is_leaf and (var.type.requires_grad or var in self.grads):
+                ref = self._guards.outside[id(tensor)]
+                if tensor.grad_dtype is var.type.dtype:
+                    usual[id(tensor)] = ref
+                else:
+                    self._guards.expect(Attribute(ref, "grad_dtype"), tensor.grad_dtype)
+                    unusual[var] = tensor.grad_dtype
+        self._expect_none(usual, [any_has_another_grad_dtype], "has another grad_dtype now")
+        return unusual
+
+    def _expect_none(self, tensors: dict[int, Ref], finders: list[Any], complaint: str) -> None:
+        if refs := tuple(tensors.values()):
+            listed = self._guards.bind(List(*refs))
+            for find in finders:
+                self._guards.expect(Apply(find, listed), False).explain = partial(_name_the_first, refs, complaint)
+
+
+def _name_the_first(refs: tuple[Ref, ...], complaint: str, find: Any, tensors: list[torch.Tensor]) -> str:
+    return next(f"{describe(ref)} {complaint}" for ref, tensor in zip(refs, tensors, strict=True) if find([tensor]))
+
+
+def is_handed_over(ref: Ref) -> bool:
+    """Whether a value is an argument, or a local from before a break, or an item of one."""
+    match ref.source:
+        case Item(operands=(Ref() as whole, _) | (Attribute(operands=(Ref() as whole, "locals" | "stack")), _)):
+            return is_handed_over(whole)
+        case Apply(operands=(function, Ref() as whole, _)) if getattr(function, "__name__", "") == "__getitem__":
+            return is_handed_over(whole)
+    return ref.source is None
+
+
+def hook_finders() -> dict[Callable[[list[torch.Tensor]], bool], str]:
+    """For each place where a leaf can have hooks, the function that says whether any of a list has one there."""
+    on_tensors = dict.fromkeys(map(any_has, torch_private.TENSOR_HOOKS), "a tensor")
+    return {any_accumulator_has_hooks: "a parameter's gradient accumulator", **on_tensors}
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else torch_private.version_of(tensor)
+
+
+def _clear_grads(*tensors: torch.Tensor) -> None:
+    for tensor in tensors:
+        tensor.grad = None
