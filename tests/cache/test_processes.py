@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from lockstep.cache import store
+from lockstep import store
 
 JOB = """
 import resource, signal, sys

@@ -11,7 +11,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import lockstep
-from lockstep.cache import codec, keys, store
+from lockstep import store
+from lockstep.cache import codec, keys
 from lockstep.native import jit
 from lockstep.program import pipeline
 

@@ -13,7 +13,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 
-from lockstep.cache import store
+from lockstep import store
 from lockstep.cache.codec import Unstorable, operator_name
 from lockstep.errors import Location
 from lockstep.native import jit

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 
-from lockstep.cache import codec, keys, store
+from lockstep import store
+from lockstep.cache import codec, keys
 from lockstep.lower.lowering import Lowered
 from lockstep.trace.ir import Check, NumberVar, Trace, variables_in
 

@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from lockstep.cache import store
+from lockstep import store
 from lockstep.errors import Unsupported
 from lockstep.native import symbols
 from lockstep.native.fork import llvm_lock

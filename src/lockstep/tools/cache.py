@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from lockstep.cache import store
+from lockstep import store
 from lockstep.tools.usage import UsageError
 
 

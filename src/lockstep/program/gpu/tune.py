@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import torch
 
-from lockstep.cache import store
+from lockstep import store
 from lockstep.fuse.ir import Launch
 from lockstep.kernels.triton import code, tiling
 from lockstep.kernels.triton.code import NAMED_WORDS

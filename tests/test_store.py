@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 
-from lockstep.cache import store
+from lockstep import store
 from lockstep.cli import main
 
 KEY, OTHER = store.key_of("a"), store.key_of("b")
