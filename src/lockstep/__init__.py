@@ -1,8 +1,7 @@
 """Lockstep compiles a whole PyTorch training step into one native program."""
 
 from lockstep.api import Stats, compile, disable, explain, reset, stats, verify
-from lockstep.errors import EagerWarning, GraphBreak
-from lockstep.tools.verify.errors import CannotVerify, Mismatch
+from lockstep.errors import CannotVerify, EagerWarning, GraphBreak, Mismatch
 
 __all__ = [
     "CannotVerify",

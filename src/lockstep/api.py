@@ -108,7 +108,7 @@ def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     Returns counts of what was compared. Raises `Mismatch`, which says where the difference arises, or `CannotVerify`.
     """
-    from lockstep.tools.verify import check
+    from lockstep.verification import check
 
     return check.verify(step, args, kwargs)
 

@@ -1,1 +1,1 @@
-"""The disk cache of fused programs and of machine code, which makes a restart quick."""
+"""The disk cache of fused programs, which makes a restart quick. `lockstep.store` holds the bytes."""

@@ -1,1 +1,1 @@
-"""The commands: `converge`, `bench` and `verify` test the compiler on a model, and `cache` manages its files."""
+"""The commands: `converge` and `bench` test the compiler on a model, and `cache` manages its files."""

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from lockstep.tools.verify.errors import CannotVerify
-from lockstep.tools.verify.snapshot import Snapshot, generators, observe
+from lockstep.errors import CannotVerify
+from lockstep.verification.snapshot import Snapshot, generators, observe
 
 CALLS = 0
 

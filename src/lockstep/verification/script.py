@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from lockstep.tools.verify.cases import Case
 from lockstep.trace import tensor_state
 from lockstep.trace.ir import Arithmetic, Call, Check, Item, Mode, Node, NumberVar, Query, TensorVar, Trace
 from lockstep.trace.numbers import OPERATORS
+from lockstep.verification.cases import Case
 
 _SCRIPT = '''\
 """Lockstep's {backend} backend differs from eager on this step. inputs.pt holds values from the run that showed it."""

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from lockstep.errors import Rerun
-from lockstep.tools.devices import RandomState
-from lockstep.tools.verify import compare, snapshot
+from lockstep.graph import randomness
 from lockstep.trace.ir import (
     Arithmetic,
     Call,
@@ -32,6 +31,7 @@ from lockstep.trace.ir import (
     variables_in,
 )
 from lockstep.trace.replay import Replay
+from lockstep.verification import compare, snapshot
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,13 +41,12 @@ class Case:
     trace: Trace
     tensors: Sequence[torch.Tensor]
     numbers: Sequence[Number]
-    random: RandomState
+    random: randomness.State
     backward: bool = False
 
     @staticmethod
     def of(trace: Trace, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> Case:
-        device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
-        return Case(trace, _copies(tensors), tuple(numbers), RandomState.save(device))
+        return Case(trace, _copies(tensors), tuple(numbers), randomness.save())
 
     def begin(self, *, perturbed: bool = False) -> list[torch.Tensor]:
         """Set the random state, and return inputs for one run."""
@@ -57,7 +56,7 @@ class Case:
             by_var[var].grad = None if grad is None else by_var[grad]
         if perturbed:
             compare.perturb(tensors, autocast_dtype([self.trace]))
-        self.random.restore()
+        randomness.restore(self.random)
         return tensors
 
     def differs_on(self, program: Program) -> bool:

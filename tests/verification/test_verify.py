@@ -13,7 +13,7 @@ from torch import nn
 import lockstep
 from lockstep import CannotVerify, Mismatch, backends
 from lockstep.lower.recorder import Recorder
-from lockstep.tools.verify import check
+from lockstep.verification import check
 
 
 @pytest.fixture(autouse=True)

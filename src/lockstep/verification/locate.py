@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from lockstep import backends
-from lockstep.errors import Location, Unsupported
+from lockstep.errors import Location, Mismatch, Unsupported
 from lockstep.fuse.ir import Launch
 from lockstep.fuse.text import kernel_name
 from lockstep.graph import run
@@ -16,10 +16,9 @@ from lockstep.graph.ir import Node, Op, Value
 from lockstep.program import pipeline
 from lockstep.program.aten import AtenProgram
 from lockstep.program.native import NativeProgram
-from lockstep.tools.verify import compare, script
-from lockstep.tools.verify.cases import Case
-from lockstep.tools.verify.errors import Mismatch
 from lockstep.trace.ir import Backend, Call, Program, Trace
+from lockstep.verification import compare, script
+from lockstep.verification.cases import Case
 
 ProgramCall = tuple[Case, Program, Backend]
 

@@ -13,12 +13,12 @@ import torch
 from lockstep import backends, wrappers
 from lockstep.capture.dispatch import Dispatcher
 from lockstep.capture.report import report
-from lockstep.tools.verify import compare, effects, reach
-from lockstep.tools.verify.cases import Case, autocast_dtype
-from lockstep.tools.verify.errors import CannotVerify, Mismatch
-from lockstep.tools.verify.locate import ProgramCall, locate
-from lockstep.tools.verify.snapshot import Snapshot, generators, observe
+from lockstep.errors import CannotVerify, Mismatch
 from lockstep.trace.ir import Backend, Number, Program, Trace
+from lockstep.verification import compare, effects, reach
+from lockstep.verification.cases import Case, autocast_dtype
+from lockstep.verification.locate import ProgramCall, locate
+from lockstep.verification.snapshot import Snapshot, generators, observe
 
 _MOST_CALLS = 4
 

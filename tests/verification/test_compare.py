@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from lockstep.tools.verify.compare import differences
+from lockstep.verification.compare import differences
 
 ONES = torch.ones(4)
 

@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lockstep.tools.verify import reach
-from lockstep.tools.verify.errors import CannotVerify
+from lockstep.errors import CannotVerify
+from lockstep.verification import reach
 
 Undo = Callable[[], object]
 

@@ -20,7 +20,7 @@ import torch
 from lockstep.capture.dispatch import Dispatcher
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
-_OWN_FOLDER = str(Path(__file__).parents[2])
+_OWN_FOLDER = str(Path(__file__).parents[1])
 _LIBRARY_FOLDERS = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
 
 Part = tuple[str, Any]
