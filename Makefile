@@ -18,6 +18,7 @@ test: .venv/test-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -rs -n 2 --dist worksteal
 
 gate: .venv/test-installed

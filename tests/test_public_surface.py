@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import lockstep
-from lockstep import cli, integrations
+from lockstep import cli, compiler, integrations
 
 ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("public_surface.txt")
@@ -73,6 +73,10 @@ def surface():
 
 def test_the_public_surface_is_as_pinned():
     assert surface() == PINNED.read_text().splitlines()
+
+
+def test_the_integrations_compile_with_the_options_and_defaults_of_the_api():
+    assert compiler.compile.__kwdefaults__ == lockstep.compile.__kwdefaults__
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
@@ -51,29 +50,12 @@ def compile(
     """
     if function is None:
         return functools.partial(compile, backend=backend, fullgraph=fullgraph, dynamic=dynamic, check=check)
-    if not callable(function):
-        raise TypeError(f"lockstep.compile needs a callable, not a {type(function).__name__}")
-    if dynamic not in (None, True, False):
-        raise ValueError(f"dynamic must be None, True or False, not {dynamic!r}")
-    check = _interval(check)
-    from lockstep import backends, wrappers
+    from lockstep import compiler
     from lockstep.integrations import _lightning
 
-    if dynamic is None and not backends.is_own(backend):
-        dynamic = False  # they are given exact sizes, so each shape costs a compilation and has to count as one
-    compiled = wrappers.wrap(function, backends.resolve(backend, check), fullgraph, dynamic)
+    compiled = compiler.compile(function, backend=backend, fullgraph=fullgraph, dynamic=dynamic, check=check)
     _lightning.adopt(compiled)
     return compiled
-
-
-def _interval(check: int | None) -> int | None:
-    if check is None and (text := os.environ.get("LOCKSTEP_CHECK", "").strip()):
-        if not text.isdecimal():
-            raise ValueError(f"LOCKSTEP_CHECK must be a number of calls, or 0 for no checks, not {text!r}")
-        return int(text)
-    if check is not None and not (isinstance(check, int) and check >= 0):
-        raise ValueError(f"check must be a number of calls, or 0 for no checks, not {check!r}")
-    return check
 
 
 def disable(function: F) -> F:

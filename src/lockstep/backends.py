@@ -40,11 +40,11 @@ def resolve(backend: object, check: int | None = None) -> Backend:
     if is_own(backend):
         found: Any = _BY_NAME[str(backend)]
         return found if check is None or found in (_eager, _aten) else partial(found, every=check)
-    from lockstep.integrations import _dynamo
+    from lockstep.program import dynamo_backends
 
     if callable(backend):
-        return replace(_dynamo.callable_backend(backend), check_every=check or 0)
-    if isinstance(backend, str) and (installed := _dynamo.installed_backend(backend)):
+        return replace(dynamo_backends.callable_backend(backend), check_every=check or 0)
+    if isinstance(backend, str) and (installed := dynamo_backends.installed_backend(backend)):
         return replace(installed, check_every=check or 0)
     own = ", ".join(map(repr, _BY_NAME))
     raise ValueError(f"unknown backend {backend!r}: choose from {own}, or an installed torch.compile backend")

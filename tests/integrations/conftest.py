@@ -4,7 +4,7 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
 
-import lockstep
+from lockstep import compiler
 
 pytest.register_assert_rewrite("capture.harness")
 
@@ -23,9 +23,9 @@ def fresh_accelerate():
 @pytest.fixture
 def handed_over(monkeypatch):
     """What the backend has made of Dynamo's graphs."""
-    made, compile = [], lockstep.compile
+    made, compile = [], compiler.compile
     monkeypatch.setattr(
-        lockstep, "compile", lambda *args, **options: made.append(compile(*args, **options)) or made[-1]
+        compiler, "compile", lambda *args, **options: made.append(compile(*args, **options)) or made[-1]
     )
     torch.compiler.reset()
     return made

@@ -1,22 +1,18 @@
-"""Both ways between Lockstep and torch.compile: being one of its backends, and using the others."""
+"""Lockstep as a backend of torch.compile."""
 
 from __future__ import annotations
 
-import functools
-import importlib
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
-import lockstep
-from lockstep import torch_private
+from lockstep import compiler, torch_private
 from lockstep.capture.interpreter.decode import decode
 from lockstep.errors import EagerWarning, Location
 from lockstep.integrations._higher_order import graphs_in, replace_operators
-from lockstep.program.foreign import ForeignBackend
 
 
 def backend(
@@ -33,7 +29,7 @@ def backend(
             _leave_to_python(unknown)
         graph.recompile()
         _point_to_source(graph, graph.code.splitlines())  # `code` also makes Dynamo's lazy module write its `forward`
-    return lockstep.compile(module.forward, **(options or {}))
+    return compiler.compile(module.forward, **(options or {}))
 
 
 def _read_sizes_from_tensors(module: torch.fx.GraphModule) -> None:
@@ -72,45 +68,3 @@ def _point_to_source(module: torch.fx.GraphModule, lines: Sequence[str]) -> None
     code = decode(module.forward.__code__, module.forward.__globals__)
     first = next(iter(origins.values()), None)
     code.locations[:] = [by_line.get(place.line) or first or place for place in code.locations]
-
-
-class _Known(NamedTuple):
-    module: str | None = None  # importing it registers the backend
-    package: str | None = None
-    trains: bool = True
-    settings: Mapping[str, Any] = {}  # those that keep eager's results, and the order of its random draws
-
-
-_TENSORRT = _Known("torch_tensorrt", "torch-tensorrt", trains=False)
-_KNOWN = {
-    "inductor": _Known(settings={"config_patches": {"fallback_random": True, "reorder_for_locality": False}}),
-    "openvino": _Known("openvino", "openvino", False, {"options": {"config": {"INFERENCE_PRECISION_HINT": "f32"}}}),
-    "tensorrt": _TENSORRT,
-    "torch_tensorrt": _TENSORRT,
-    "tvm": _Known("tvm", "apache-tvm", trains=False),
-}
-
-
-def installed_backend(name: str) -> ForeignBackend | None:
-    known = _KNOWN.get(name, _Known())
-    if known.module:
-        try:
-            importlib.import_module(known.module)
-        except ModuleNotFoundError as error:
-            raise ImportError(f"the backend {name!r} needs a package: pip install {known.package}") from error
-    if name not in torch.compiler.list_backends(exclude_tags=()):
-        return None
-    compile_graph = functools.partial(torch_private.dynamo_backend(name), **known.settings)
-    return ForeignBackend(name, functools.partial(_as_dynamo_would, compile_graph), known.trains)
-
-
-def callable_backend(compile_graph: Callable[..., Any]) -> ForeignBackend:
-    name = getattr(compile_graph, "__name__", type(compile_graph).__name__)
-    return ForeignBackend(name, functools.partial(_as_dynamo_would, compile_graph))
-
-
-def _as_dynamo_would(
-    compile_graph: Callable[..., Any], module: torch.fx.GraphModule, examples: list[torch.Tensor]
-) -> Callable[..., Any]:
-    with torch_private.dynamo_context(module, examples):
-        return compile_graph(module, examples)

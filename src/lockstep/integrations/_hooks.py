@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 
-import lockstep
-from lockstep import wrappers
+from lockstep import compiler, wrappers
 
 
 def compile_method(owner: Any, name: str, options: Mapping[str, Any]) -> None:
     """Set on the instance, so that it also encloses what subclasses add to the method."""
     method = getattr(owner, name)
     if not wrappers.is_compiled(method):
-        setattr(owner, name, lockstep.compile(method, **options))
+        setattr(owner, name, compiler.compile(method, **options))
 
 
 def compile_updates(accelerator: Any, options: Mapping[str, Any]) -> None:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import lockstep
-from lockstep import wrappers
-from lockstep.integrations import require
+from lockstep import compiler, wrappers
+from lockstep.integrations import _lightning, require
 from lockstep.integrations._hooks import compile_updates
 
 accelerate = require("accelerate", "transformers")
@@ -25,5 +24,5 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[name-defined]
 
     def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         if not (wrappers.is_compiled(model) or model in self._models):
-            lockstep.compile(model, **self._compile_options)
+            _lightning.adopt(compiler.compile(model, **self._compile_options))
         return super().prepare_model(model, *args, **kwargs)

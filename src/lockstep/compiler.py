@@ -1,0 +1,38 @@
+"""Joins capture to a backend. The API and the integrations both compile through here."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from lockstep import backends, wrappers
+
+
+def compile(
+    function: Any,
+    /,
+    *,
+    backend: Any = "fuse",
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    check: int | None = None,
+) -> Any:
+    """The options and their defaults are those of `lockstep.compile`."""
+    if not callable(function):
+        raise TypeError(f"lockstep.compile needs a callable, not a {type(function).__name__}")
+    if dynamic not in (None, True, False):
+        raise ValueError(f"dynamic must be None, True or False, not {dynamic!r}")
+    check = _interval(check)
+    if dynamic is None and not backends.is_own(backend):
+        dynamic = False  # they are given exact sizes, so each shape costs a compilation and has to count as one
+    return wrappers.wrap(function, backends.resolve(backend, check), fullgraph, dynamic)
+
+
+def _interval(check: int | None) -> int | None:
+    if check is None and (text := os.environ.get("LOCKSTEP_CHECK", "").strip()):
+        if not text.isdecimal():
+            raise ValueError(f"LOCKSTEP_CHECK must be a number of calls, or 0 for no checks, not {text!r}")
+        return int(text)
+    if check is not None and not (isinstance(check, int) and check >= 0):
+        raise ValueError(f"check must be a number of calls, or 0 for no checks, not {check!r}")
+    return check
