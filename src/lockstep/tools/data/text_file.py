@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice, zip_longest
 from pathlib import Path
+
+import chardet
 
 from lockstep.tools.usage import UsageError
 
 WINDOWS = "cp1252"
-_BLOCK = 1 << 20
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it is tried first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+# With more code pages to choose from, chardet takes some Western files with few accents for another script.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", WINDOWS)
 LFS_POINTER = b"version https://git-lfs."
 LFS_REMEDY = "a Git LFS pointer, and not the file itself. Fetch it with `git lfs pull`"
 _CONTAINERS = {
@@ -28,8 +24,11 @@ _CONTAINERS = {
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
     b"PAR1": "a Parquet file. Save it as CSV or JSON Lines",
 }
-_UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
-_WORD_OF_ANOTHER_SCRIPT = re.compile(rb"[\x80-\xff]{4}")
+_BLOCK = 4096
+# A few of these, from DOS or a terminal's colours, would make chardet call a short file binary.
+_CONTROLS_AS_SPACES = bytes.maketrans(b"\x1a\x1b", b"  ")
+# Windows-1252 decodes almost anything. A file with a letter in UTF-8 or a word in another script would be garbled.
+_GARBLED = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}")
 
 
 @dataclass(frozen=True)
@@ -44,65 +43,43 @@ class TextFile:
         if not path.is_file():
             cause = "is a folder" if path.is_dir() else "is not a regular file" if path.exists() else "does not exist"
             raise UsageError(f"{path} {cause}")
-        try:
-            return TextFile(path, _encoding(path))
-        except OSError as error:
-            raise UsageError(f"can't read {path}: {error.strerror}") from error
+        sample = _sample(path)
+        for signature, kind in _CONTAINERS.items():
+            if sample.startswith(signature):
+                raise UsageError(f"{path} is {kind}")
+        found = chardet.detect(sample.translate(_CONTROLS_AS_SPACES), include_encodings=_ENCODINGS, compat_names=False)
+        if (encoding := found["encoding"]) is None:
+            raise UsageError(f"{path} holds binary data, so it is not a text file")
+        if encoding == WINDOWS and _GARBLED.search(sample):
+            raise _not_valid(path, encoding)
+        return TextFile(path, encoding)
 
     def lines(self, longest: int = -1) -> Iterator[str]:
         """Each line, ending in LF however it was saved. A line of over `longest` characters comes in pieces."""
-        with self.path.open(encoding=self.encoding) as stream:
-            while line := stream.readline(longest):
-                # Files joined with `cat` have byte-order marks inside, and DOS tools end a file with Ctrl-Z.
-                yield line.lstrip("\ufeff").rstrip("\x1a")
+        try:
+            with self.path.open(encoding=self.encoding) as stream:
+                while line := stream.readline(longest):
+                    # Files joined with `cat` have byte-order marks inside, and DOS tools end a file with Ctrl-Z.
+                    yield line.lstrip("\ufeff").rstrip("\x1a")
+        except UnicodeDecodeError as error:
+            raise _not_valid(self.path, self.encoding) from error
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as stream:
-        while block := stream.read(_BLOCK):
-            yield block
-
-
-def _encoding(path: Path) -> str:
-    start = next(_blocks(path), b"")[:4096]
-    for signature, kind in _CONTAINERS.items():
-        if start.startswith(signature):
-            raise UsageError(f"{path} is {kind}")
-    declared = next((encoding for mark, encoding in _MARKS if start.startswith(mark)), None)
-    if declared is None and b"\0" in start:
-        declared = _unmarked_utf16(path, start)
-    encoding = declared or "utf-8"
-    line = _first_bad_line(path, encoding)
-    if line is None:
-        return encoding
-    if declared is None and _is_western(path):
-        return WINDOWS
-    name = encoding.removesuffix("-sig").upper()
-    raise UsageError.at(path, line, f"this is not valid {name}. Save the file as UTF-8")
-
-
-def _unmarked_utf16(path: Path, start: bytes) -> str:
-    """In UTF-16 the zero bytes are the upper halves of ASCII characters, so they fall on one side."""
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) < len(start) / 20 or min(even, odd) > max(even, odd) / 10:
-        raise UsageError.at(path, start[: start.index(0)].count(b"\n") + 1, "a zero byte, so this is not a text file")
-    return "utf-16-be" if even > odd else "utf-16-le"
-
-
-def _first_bad_line(path: Path, encoding: str) -> int | None:
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line = 1
+def _sample(path: Path) -> bytes:
+    """The file's first block, and the first of the others that are not plain ASCII, however far in they are."""
     try:
-        for block in _blocks(path):
-            line += decoder.decode(block).count("\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        return line + error.object[: error.start].decode(error.encoding, "replace").count("\n")
-    return None
+        with path.open("rb") as stream:
+            first = stream.read(_BLOCK)
+            telling = (block for block in iter(lambda: stream.read(_BLOCK), b"") if not block.isascii())
+            return first + b"".join(islice(telling, chardet.DEFAULT_MAX_BYTES // _BLOCK + 1))
+    except OSError as error:
+        raise UsageError(f"can't read {path}: {error.strerror}") from error
 
 
-def _is_western(path: Path) -> bool:
-    """Whether this can be what Excel saves in Western Europe and the Americas: ASCII with the odd accent."""
-    if any(_UTF8_LETTER.search(block) or _WORD_OF_ANOTHER_SCRIPT.search(block) for block in _blocks(path)):
-        return False
-    return _first_bad_line(path, WINDOWS) is None
+def _not_valid(path: Path, encoding: str) -> UsageError:
+    """Names the first line that does not decode. A file that fails as Windows-1252 is held to UTF-8."""
+    encoding = "utf-8" if encoding == WINDOWS else encoding
+    with path.open(encoding=encoding, errors="replace") as marked, path.open(encoding=encoding, errors="ignore") as cut:
+        line = next((number for number, (one, other) in enumerate(zip_longest(marked, cut), 1) if one != other), 1)
+    name = encoding.removesuffix("-sig").upper()
+    return UsageError.at(path, line, f"this is not valid {name}. Save the file as UTF-8")
