@@ -7,7 +7,6 @@ from dataclasses import fields
 from itertools import chain
 
 from lockstep.graph import properties
-from lockstep.graph.gpu import views
 from lockstep.graph.ir import Graph, Node, Op, Value, View
 from lockstep.graph.loops import POSITION, Attention, Loop, Matmul, Scatter, takes
 from lockstep.graph.sizes import Size, hint
@@ -75,7 +74,7 @@ def require_inside(
 
 def _views(node: Node) -> Iterator[View]:
     if isinstance(node, Op):
-        yield from views(node)
+        yield from node.views
     elif isinstance(node, Loop):
         yield from node.loads
         if isinstance(node.action, Scatter) and not node.is_shifted():

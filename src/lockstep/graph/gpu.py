@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from lockstep.errors import Location
-from lockstep.graph.ir import Op, Value, View, operands
+from lockstep.graph.ir import Op, Value
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -53,9 +53,3 @@ class Batch:
     @property
     def defines(self) -> list[Value]:
         return []
-
-
-def views(node: Op) -> list[View]:
-    """Every tensor that a call reads, returns or writes."""
-    given = [part for part in operands((node.args, tuple(node.kwargs.values()))) if type(part) is View]
-    return [*given, *(view for view in (*node.results, *node.updates) if view is not None)]

@@ -97,12 +97,28 @@ class Op:
     live: Live | None = None
 
     @property
+    def operands(self) -> Iterator[View | Scalar]:
+        return operands((self.args, tuple(self.kwargs.values())))
+
+    @property
+    def views_read(self) -> list[View]:
+        return [operand for operand in self.operands if type(operand) is View]
+
+    @property
+    def views_made(self) -> list[View]:
+        return [view for view in (*self.results, *self.updates) if view is not None]
+
+    @property
+    def views(self) -> list[View]:
+        return self.views_read + self.views_made
+
+    @property
     def reads(self) -> list[Value]:
-        return [operand.value for operand in operands((self.args, tuple(self.kwargs.values())))]
+        return [operand.value for operand in self.operands]
 
     @property
     def defines(self) -> list[Value]:
-        return [view.value for view in (*self.results, *self.updates) if view is not None]
+        return [view.value for view in self.views_made]
 
 
 class Failure(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lockstep.graph import layout, schema, uses
-from lockstep.graph.gpu import HostOp, Philox, views
+from lockstep.graph.gpu import HostOp, Philox
 from lockstep.graph.ir import Graph, Node, Op, Value
 from lockstep.graph.loops import Loop, Scatter
 from lockstep.graph.sizes import quotient
@@ -47,7 +47,7 @@ def forget_devices(graph: Graph, device: torch.device) -> Graph:
     moved = uses.renamed(graph, cache(lambda value: Value(value.dtype, value.size)))
 
     def marked(old: Node, new: Node) -> Node:
-        on_host = tuple(view.value.device != device for view in views(old)) if isinstance(old, Op) else ()
+        on_host = tuple(view.value.device != device for view in old.views) if isinstance(old, Op) else ()
         if isinstance(new, Op) and any(on_host):
             return HostOp(new.op, new.args, new.kwargs, new.results, new.updates, new.where, on_host=on_host)
         return new

@@ -172,7 +172,7 @@ class _Region:
         for reader in self.readers[value]:
             if not isinstance(reader, Op) or reader.op in properties.SEES_STORAGE:
                 return False
-            views = [view for view in operands((reader.args, tuple(reader.kwargs.values()))) if view.value is value]
+            views = [view for view in reader.operands if view.value is value]
             if reader in self.roles or self.choice.is_loss(reader):
                 by_row = row_wise.row_operands(reader, self.roles.get(reader, Role.ROWS), self.choice.rows)
                 if not all(view in by_row and row_wise.reads_by_row(by_row[view], self.choice.rows) for view in views):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from lockstep.graph import layout, properties, schema
-from lockstep.graph.ir import Op, Value, View, operands
+from lockstep.graph.ir import Op, Value, View
 from lockstep.passes.rules import rule_for
 from lockstep.passes.rules.pointwise import is_elementwise
 
@@ -34,14 +34,6 @@ def _argument(node: Op, name: str) -> Any:
     return schema.argument(node.op, node.args, node.kwargs, name)
 
 
-def _views(node: Op) -> list[View]:
-    return [view for view in operands((node.args, tuple(node.kwargs.values()))) if type(view) is View]
-
-
-def _made(node: Op) -> list[View]:
-    return [view for view in (*node.results, *node.updates) if view is not None]
-
-
 def _matrix(view: View, rows: int) -> View | None:
     return layout.reshape(view, (rows, view.shape[-1])) if view.shape and prod(view.shape[:-1]) == rows else None
 
@@ -59,7 +51,7 @@ def reads_by_row(view: View, rows: int) -> bool:
 
 def role_of(node: Op, rows: int) -> Role | None:
     """How an operator can run on some of the rows, if none of its results needs the others."""
-    name, made = _name(node), _made(node)
+    name, made = _name(node), node.views_made
     if not made or not all(view.dtype in DTYPES and is_whole(view, rows) for view in made) or not rule_for(node):
         return None
     if name in ("mm", "addmm"):
@@ -70,8 +62,10 @@ def role_of(node: Op, rows: int) -> Role | None:
 
 
 def _has_rows_or_none(node: Op, rows: int) -> bool:
-    rank = len(_made(node)[0].shape)
-    return all(prod(view.shape[:-1]) == 1 or (_matrix(view, rows) and len(view.shape) >= rank) for view in _views(node))
+    rank = len(node.views_made[0].shape)
+    return all(
+        prod(view.shape[:-1]) == 1 or (_matrix(view, rows) and len(view.shape) >= rank) for view in node.views_read
+    )
 
 
 def _keeps_to_its_row(node: Op, result: View) -> bool:
@@ -100,7 +94,7 @@ def on_zeros(node: Op, rows: int, vanishing: Container[Value]) -> Role | None:
     if name == "sum" and vanishes(first) and _argument(node, "dim") == list(range(len(first.shape) - 1)):
         return Role.ROWS if first.shape[-1] != 1 and rule_for(node) else None
     if name == "native_layer_norm_backward" and vanishes(first) and first.shape[-1] != 1:
-        plain = all(view.dtype in DTYPES for view in _views(node)) and _keeps_to_its_row(node, first)
+        plain = all(view.dtype in DTYPES for view in node.views_read) and _keeps_to_its_row(node, first)
         whole = node.results[0] is None or is_whole(node.results[0], rows)
         return Role.ROWS if plain and whole and all(_matrix(node.args[n], rows) for n in (1, 3, 4)) else None
     if name in ("add", "sub"):
@@ -120,11 +114,11 @@ def row_operands(node: Op, role: Role, rows: int) -> dict[View, View]:
         return {node.args[0]: layout.permute(node.args[0], (1, 0)), node.args[1]: node.args[1]}
     if role is Role.PRODUCT:
         return {node.args[-2]: node.args[-2]}
-    found = {view: matrix for view in _views(node) if (matrix := _matrix(view, rows))}
+    found = {view: matrix for view in node.views_read if (matrix := _matrix(view, rows))}
     if _name(node).startswith("nll_loss"):
         found[_argument(node, "target")] = _argument(node, "target")
     return found
 
 
 def row_results(node: Op, role: Role, rows: int) -> list[View]:
-    return [] if role is Role.SUMMED else [view for view in _made(node) if is_whole(view, rows)]
+    return [] if role is Role.SUMMED else [view for view in node.views_made if is_whole(view, rows)]

@@ -13,8 +13,8 @@ import torch
 from lockstep.fuse.commit import overwrites
 from lockstep.fuse.ir import Launch
 from lockstep.graph import properties, run, schema
-from lockstep.graph.gpu import Batch, HostOp, Philox, views
-from lockstep.graph.ir import Graph, Node, Op, Scalar, Value, operands
+from lockstep.graph.gpu import Batch, HostOp, Philox
+from lockstep.graph.ir import Graph, Node, Op, Scalar, Value
 from lockstep.plan.check import verify_plan
 from lockstep.plan.memory import Plan, Region, plan_memory
 
@@ -73,7 +73,7 @@ def writes_in_place(node: Node) -> bool:
 def can_capture(node: Op) -> bool:
     if isinstance(node, HostOp) or run.is_foreign(node) or node.op in properties.SYNCHRONISES:
         return False
-    return not any(type(part) is Scalar for part in operands((node.args, tuple(node.kwargs.values()))))
+    return not any(type(part) is Scalar for part in node.operands)
 
 
 def plan_replay(graph: Graph, device: torch.device) -> ReplayPlan:
@@ -91,7 +91,7 @@ def plan_replay(graph: Graph, device: torch.device) -> ReplayPlan:
     written = {*(places[value] for value in graph.updates), *range(len(graph.tensors), len(values))}
     stages = tuple(_stages(graph, {values[position] for position in carried & written}))
     captured = [step for stage in stages if stage.captured for step in stage.steps if isinstance(step, Op)]
-    used = {memory.places[view.value] for node in captured for view in views(node)}
+    used = {memory.places[view.value] for node in captured for view in node.views}
     static = {place.where for place in used if place.region is Region.TENSOR} - hosted
     return ReplayPlan(
         memory, stages, values, homes, written, static, carried, hosted - carried, _pool_bytes(graph, memory)

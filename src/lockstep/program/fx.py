@@ -147,7 +147,7 @@ class _Writer:
             raise Unsupported(f"{node.op} can't be handed to another backend for training", node.where)
         if node.op is aten.bernoulli_.float and (node.updates[0].value.device != CPU or routines.bernoulli()):
             return self._draw_mask(node)
-        has_numbers = any(type(each) is Scalar for each in operands((node.args, tuple(node.kwargs.values()))))
+        has_numbers = any(type(each) is Scalar for each in node.operands)
         elementwise = torch.Tag.pointwise in node.op.tags and not schema.draws_random_numbers(node.op)
         in_place = node.op.namespace == "aten" and name.endswith("_") and hasattr(aten, name[:-1])
         if has_numbers or (in_place and (elementwise or name in ("copy_", "fill_"))):

@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from lockstep.graph import layout, schema
-from lockstep.graph.ir import CPU, Op, View, operands
+from lockstep.graph.ir import CPU, Op
 from lockstep.graph.loops import FUSED_DTYPES
 from lockstep.passes.emitter import Emitter
 from lockstep.torch_private import Operator, schema_of
@@ -52,10 +52,10 @@ def rule_for(node: Op) -> Rule | None:
     entry = _entry(node.op)
     if entry is None:
         return None
-    made = [view for view in (*node.results, *node.updates) if view is not None]
+    made = node.views_made
     if entry.rule is undefined or (made and not any(view.numel for view in made)):
         return undefined
-    views = [*made, *(view for view in operands((node.args, tuple(node.kwargs.values()))) if type(view) is View)]
+    views = made + node.views_read
     if not all(map(layout.covers, made)) or not (entry.takes_empty or all(view.numel for view in views)):
         return None
     if "out" in node.kwargs and any(view.dtype is not made[0].dtype for view in views):

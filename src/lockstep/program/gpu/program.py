@@ -16,7 +16,7 @@ import torch
 from lockstep.errors import Rerun
 from lockstep.fuse.text import fused_text
 from lockstep.graph import randomness, run, schema
-from lockstep.graph.gpu import HostOp, Philox, views
+from lockstep.graph.gpu import HostOp, Philox
 from lockstep.graph.ir import Graph, Op, Value, View
 from lockstep.kernels.triton.code import ALIGNMENT, NO_FAILURE, OFFSET, SEED, STATUS
 from lockstep.lower.lowering import Lowered
@@ -247,7 +247,7 @@ class Call:
 
     def _call_alone(self, node: Any) -> None:
         memory = self._tensors()
-        flags = zip(views(node), node.on_host, strict=True) if isinstance(node, HostOp) else ()
+        flags = zip(node.views, node.on_host, strict=True) if isinstance(node, HostOp) else ()
         hosted, copies = {view.value for view, on_host in flags if on_host}, dict[Value, torch.Tensor]()
 
         def tensor_of(view: View) -> torch.Tensor:
