@@ -95,6 +95,11 @@ def is_strict() -> bool:
     return os.environ.get("LOCKSTEP_STRICT", "0") not in ("", "0")
 
 
+def in_one_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
 def describe_fault(fault: Exception) -> str:
     """The reason to give for falling back after a fault in Lockstep. Under LOCKSTEP_STRICT, raises the fault."""
     if is_strict():

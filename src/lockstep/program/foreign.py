@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lockstep.errors import Rerun, Unsupported
+from lockstep.errors import Rerun, Unsupported, in_one_line
 from lockstep.graph import layout, run
 from lockstep.graph.ir import Op, Require, Value
 from lockstep.lower.lowering import Lowered
@@ -59,7 +59,7 @@ class ForeignProgram(AtenProgram):
         except Exception as error:
             # If it names an operator, only that line need run eagerly.
             named = (node.where for node in graph.nodes if isinstance(node, Op) and node.op.name() in str(error))
-            raise Unsupported(f"the backend {self._name} raised {_first_line(error)}", next(named, None)) from error
+            raise Unsupported(f"the backend {self._name} raised {in_one_line(error)}", next(named, None)) from error
         if not callable(self._compiled):
             raise Unsupported(f"the backend {self._name} returned a {type(self._compiled).__name__}, not a callable")
 
@@ -73,7 +73,7 @@ class ForeignProgram(AtenProgram):
         try:
             results = self._compiled(*[memory[value].view(shape) for value, shape in self._inputs.items()])
         except Exception as error:
-            raise Rerun(f"the code from the backend {self._name} raised {_first_line(error)}") from error
+            raise Rerun(f"the code from the backend {self._name} raised {in_one_line(error)}") from error
         for failure, holds in zip(self._checks, results[len(self._outputs) :], strict=False):
             if not holds:
                 raise Rerun(*failure)
@@ -82,7 +82,3 @@ class ForeignProgram(AtenProgram):
             # Some backends write each call's results to the same memory.
             memory[value] = flat.clone() if value in self._returned else flat
         yield from ()
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from lockstep.tools.usage import UsageError, describe
+from lockstep.errors import in_one_line
+from lockstep.tools.usage import UsageError
 
 
 def find_device(name: str) -> torch.device:
@@ -16,7 +17,7 @@ def find_device(name: str) -> torch.device:
         device = torch.device(name)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UsageError(f"--device {name} can't be used here ({describe(error)})") from error
+        raise UsageError(f"--device {name} can't be used here ({in_one_line(error)})") from error
     return device
 
 

@@ -96,10 +96,8 @@ def _finite(value: Any) -> Any:
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name, distribution in _PACKAGES.items():
-        try:
+        with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(distribution)
-        except metadata.PackageNotFoundError:
-            continue
     return versions
 
 

@@ -25,9 +25,3 @@ def require(*extras: str) -> None:
             f"this command needs {modules}. Install torch-lockstep[{','.join(missing)}]: "
             f'in a checkout, pip install ".[{",".join(missing)}]"'
         )
-
-
-def describe(error: BaseException) -> str:
-    """An exception as one line."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

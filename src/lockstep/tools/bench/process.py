@@ -7,15 +7,17 @@ import os
 import signal
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
-from lockstep.tools.usage import UsageError, describe
+from lockstep.errors import in_one_line
+from lockstep.tools.usage import UsageError
 
 _SECONDS_TO_EXIT = 10
 
@@ -46,7 +48,8 @@ class Process:
         spawn = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawn.Pipe()
         self._process = spawn.Process(target=_serve, args=(theirs, kind, argument, log))
-        with _environment(environment):
+        # A spawned process inherits its environment, and a preloaded allocator has to be there from the start.
+        with mock.patch.dict(os.environ, environment):
             self._process.start()
         theirs.close()
 
@@ -86,18 +89,6 @@ class Process:
         return Lost("crashed", f"ended by {name}" + (", as when memory runs out" if name == "SIGKILL" else ""))
 
 
-@contextmanager
-def _environment(changes: Mapping[str, str]) -> Iterator[None]:
-    """A spawned process inherits its environment, and a preloaded allocator has to be there from the start."""
-    before = dict(os.environ)
-    os.environ.update(changes)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
-
-
 def _serve(parent: Connection, kind: Callable[[Any], object], argument: object, log: Path) -> None:
     if hasattr(os, "setsid"):
         os.setsid()
@@ -116,6 +107,6 @@ def _serve(parent: Connection, kind: Callable[[Any], object], argument: object, 
         except Exception as error:
             traceback.print_exc()
             no_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-            detail = str(error) if isinstance(error, UsageError) else describe(error)
+            detail = str(error) if isinstance(error, UsageError) else in_one_line(error)
             answer = Lost("out of memory" if no_memory else "error", detail)
         parent.send(answer)

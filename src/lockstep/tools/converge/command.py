@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from lockstep.errors import in_one_line
 from lockstep.tools import page, results, runners
 from lockstep.tools.converge import report
 from lockstep.tools.converge.batches import Batch, Batches, make_batches
@@ -23,7 +24,6 @@ from lockstep.tools.converge.settings import ROW_LENGTH, Settings
 from lockstep.tools.data import builtin
 from lockstep.tools.data.examples import Examples, read_examples
 from lockstep.tools.devices import map_tensors
-from lockstep.tools.usage import describe
 
 _EVALUATION_BATCHES = 12
 _SAMPLE_BATCHES = 4
@@ -64,7 +64,7 @@ def _converge(settings: Settings, out: Path | None, ranks: Ranks) -> str:
         pass  # the run's record has the error
     except Exception as error:
         traceback.print_exc()
-        outcome.eager.error = f"after {outcome.steps} steps: {describe(error)}"
+        outcome.eager.error = f"after {outcome.steps} steps: {in_one_line(error)}"
     for run in runs:
         run.record.keep(outcome.steps)
 
@@ -113,7 +113,7 @@ def _contained(run: Run, when: str) -> Iterator[None]:
         if not runners.compiles(run.record.runner):
             raise
         traceback.print_exc()
-        run.record.error = f"{when}: {describe(error)}"
+        run.record.error = f"{when}: {in_one_line(error)}"
         stop_if_distributed()
 
 

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 import transformers
 
+from lockstep.errors import in_one_line
 from lockstep.tools.converge import vocabulary
 from lockstep.tools.converge.settings import SMALL_BERT
 from lockstep.tools.data.examples import Examples
 from lockstep.tools.data.text_file import LFS_POINTER, LFS_REMEDY
-from lockstep.tools.usage import UsageError, describe
+from lockstep.tools.usage import UsageError
 
 MASKED, CAUSAL, CLASSIFY = "masked language modelling", "causal language modelling", "classification"
 _HEADS = {
@@ -50,7 +51,7 @@ def load_model(name: str, examples: Examples) -> Model:
 def _unusable(name: str, error: Exception, remedy: str) -> UsageError:
     if pointers := _pointers(Path(name)):
         remedy = f"{pointers[0]} is {LFS_REMEDY}"
-    return UsageError(f"can't load --model {name} ({describe(error):.200}). {remedy}")
+    return UsageError(f"can't load --model {name} ({in_one_line(error):.200}). {remedy}")
 
 
 def _pointers(folder: Path) -> list[Path]:
