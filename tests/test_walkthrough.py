@@ -11,6 +11,7 @@ from unittest import mock
 
 import lockstep
 from lockstep import wrappers
+from lockstep.capture.expressions import Guard, describe
 from lockstep.fuse.text import fused_text
 from lockstep.graph.text import Names, graph_text
 from lockstep.plan.memory import Region, plan_memory
@@ -26,9 +27,10 @@ SETTINGS = r"(?m)((?:^backward|ones_like\.default)\([^,]*),.*\)"
 def guards_and_effects(compiled):
     """Only those about the step's own objects, because the rest follow PyTorch's source."""
     (segment,) = wrappers.dispatcher_of(compiled).entry.variants
-    tests = [f"{step.describe()} {step.test} {step.expected!r}" for step in segment.script.guards if step.test]
+    guards = [step for step in segment.script.guards if isinstance(step, Guard) and not step.explain]
+    tests = [f"{describe(each)} {'==' if each.by_value else 'is'} {each.expected!r}" for each in guards]
     own = r"the type of (x|layer|losses) is <class '(?!dict)|\['weight'\]\.grad is|\['momentum'\] != 0|\['lr'\] is"
-    effects = [step.describe() for step in segment.script.effects]
+    effects = list(map(describe, segment.script.effects))
     return {
         "guards": "\n".join(dict.fromkeys(test for test in tests if re.search(own, test))),
         "effects": "\n".join(effect for effect in effects if "['lr']" in effect or "losses" in effect),

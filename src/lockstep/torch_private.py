@@ -129,7 +129,7 @@ InferenceMode = torch._C._InferenceMode
 DisableSubclasses = torch._C.DisableTorchFunctionSubclass
 COMPILED_CALL, PLAIN_CALL = "_compiled_call_impl", "_call_impl"  # attributes of nn.Module
 IS_REPLICA = "_is_replica"  # set on the copies that DataParallel makes of a module
-TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+TENSOR_HOOKS = {"_backward_hooks": "register_hook", "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook"}
 
 set_grad_enabled = torch._C._set_grad_enabled
 profiler_enabled = torch.autograd._profiler_enabled
@@ -148,7 +148,6 @@ HAS_TORCH_FUNCTION = (
 FUNCTION_HOLDERS = [vars(torch._C)[name] for name in ("_VariableFunctions", "_nn", "_linalg", "_fft", "_special")]
 
 THREAD_HOOKS: dict[str, tuple[Any, ...]] = {
-    "a torch function mode": (torch._C._is_torch_function_mode_enabled,),
     "a torch dispatch mode": (torch._C._len_torch_dispatch_stack,),
     "a torch.func transform": (torch._C._are_functorch_transforms_active,),
     "torch.jit.trace": (torch._C._is_tracing,),
@@ -161,8 +160,12 @@ THREAD_HOOKS: dict[str, tuple[Any, ...]] = {
 IMPLIED_BY_THREAD_HOOKS = (
     *(probe[0] for probe in THREAD_HOOKS.values() if len(probe) == 1),
     torch._C._get_tracing_state,
-    torch._C._len_torch_function_stack,
 )
+function_modes_are_active = torch._C._is_torch_function_mode_enabled
+count_function_modes, function_mode_at = torch._C._len_torch_function_stack, torch._C._get_function_stack_at
+push_function_mode, pop_function_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
+overrides_are_disabled = torch._C._is_torch_function_all_disabled
+DEVICE_MODE = "torch.utils._device", "DeviceContext"
 deterministic_algorithms = torch._C._get_deterministic_algorithms
 enforces_grad_layout = getattr(torch._C, "_is_grad_layout_enforcement_enabled", lambda: True)
 ATTENTION_SETTINGS = (
@@ -186,12 +189,6 @@ def unwrap_compiler_marker(function: Any) -> str | None:
     place = function.__globals__.get("__name__"), function.__code__.co_qualname
     hides = ("torch._compile", "_disable_dynamo.<locals>.inner")
     return "fn" if place in (hides, ("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn")) else None
-
-
-def only_informs_dynamo(function: Any) -> bool:
-    """Once torch.compile has run, each new module is noted in a table that only it reads."""
-    place = function.__globals__.get("__name__"), function.__code__.co_qualname
-    return place == ("torch._dynamo.mutation_guard", "GenerationTracker.tag")
 
 
 def keys_with_python_kernels(op: Operator) -> list[str]:
@@ -409,6 +406,128 @@ def only_counts_and_updates(step: Any) -> bool:
         same_names = " ".join(step.__code__.co_names) == names
         return same_names and step(stub) is None and step(stub) is None and seen == [(2, None), (3, None)]
     return False
+
+
+# Python that autograd calls, and torch.func
+
+FunctionContext = torch._C._FunctionBase
+SAVED, DIRTY, MATERIALIZES = "to_save", "dirty_tensors", "materialize_grads"
+CONTEXT_STATE = (SAVED, DIRTY, MATERIALIZES, "saved_for_forward", "non_differentiable", "output_grad_dtypes")
+OPERATOR_AUTOGRAD = ("_setup_context_fn", "_backward_fn")
+CONTEXT_WRAPPERS, INNER_CONTEXT = "torch._functorch.autograd_function", "_pt_inner_ctx"  # a module, and an attribute
+CHECKPOINT_EARLY_STOP, CHECKPOINT_DEBUG = "_enable_checkpoint_early_stop", "_checkpoint_debug_enabled"
+allows_reentrant_checkpoint = torch.autograd._is_checkpoint_valid
+transforms_are_active = torch._C._are_functorch_transforms_active
+push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+
+_functorch: Any = torch._C._functorch
+_autograd: Any = torch._C._autograd
+is_transformed = _functorch.is_functorch_wrapped_tensor
+LEVELS = {
+    **{
+        getattr(_functorch, f"_{name}_increment_nesting"): getattr(_functorch, f"_{name}_decrement_nesting")
+        for name in ("vmap", "grad", "jvp")
+    },
+    torch._C._enter_dual_level: torch._C._exit_dual_level,
+}
+"""The function that enters each kind of transform, and the one that leaves it."""
+
+WRAPPING = (
+    _functorch._add_batch_dim,
+    _functorch._remove_batch_dim,
+    _functorch._wrap_for_grad,
+    _functorch._unwrap_for_grad,
+    _functorch.unwrap_if_dead,
+)
+WRAPPER_QUERIES = (
+    is_transformed,
+    _functorch.is_batchedtensor,
+    _functorch.maybe_get_level,
+    _functorch._assert_wrapped_functional,
+)
+SWITCHES = {
+    _functorch.set_inplace_requires_grad_allowed: _functorch.get_inplace_requires_grad_allowed,
+    torch._C._set_fwd_grad_enabled: torch._C._is_fwd_grad_enabled,
+    _autograd._saved_tensors_hooks_disable: _autograd._saved_tensors_hooks_get_disabled_error_message,
+    _autograd._saved_tensors_hooks_enable: _autograd._saved_tensors_hooks_get_disabled_error_message,
+    **{
+        getattr(torch._C, f"_set_sdp_use_{name}"): getattr(torch._C, f"_get_{name}_sdp_enabled")
+        for name in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    },
+}
+"""Setters that a trace repeats in their turn, each with its getter."""
+
+TRANSFORM_MODULES = tuple(
+    f"torch._functorch.{name}"
+    for name in ("apis", "autograd_function", "eager_transforms", "functional_call", "predispatch", "utils", "vmap")
+)
+ONLY_FOR_OTHER_COMPILERS = {
+    ("torch._export.utils", "_maybe_find_pre_dispatch_tf_mode_for_export"): None,
+    ("torch._dynamo.mutation_guard", "GenerationTracker.tag"): None,
+    ("torch._dynamo.compiled_autograd", "_disable"): contextlib.nullcontext(),
+}
+"""By module and name, functions that only serve torch.compile and torch.export, and what they return here."""
+
+LOAD_ONCE = (
+    ("torch._functorch.predispatch", "lazy_load_decompositions"),
+    ("torch._functorch.vmap", "lazy_load_decompositions"),
+    ("torch.autograd.forward_ad", "_maybe_load_decompositions"),
+)
+
+
+@contextlib.contextmanager
+def thread_state_restored_on_error() -> Iterator[None]:
+    """Leave the transforms and saved-tensor hooks that a failed replay had entered, and undo its switches."""
+    depth, hooks = _functorch.get_dynamic_layer_stack_depth(), _autograd._top_saved_tensors_default_hooks(True)
+    switches = {getter: getter() for getter in SWITCHES.values()}
+    was_dual = torch.autograd.forward_ad._current_level >= 0
+    try:
+        yield
+    except BaseException:
+        _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        while _autograd._top_saved_tensors_default_hooks(True) != hooks:
+            pop_saved_tensor_hooks()
+        if not was_dual:
+            with contextlib.suppress(RuntimeError):  # there is no way to ask whether a level was entered
+                torch._C._exit_dual_level(level=0)
+        for setter, getter in SWITCHES.items():
+            wanted, enables = switches[getter], setter is _autograd._saved_tensors_hooks_enable
+            if getter() != wanted and enables is (wanted is None):
+                setter() if enables else setter(wanted)
+        raise
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The ordinary tensor inside the wrappers of torch.func."""
+    while is_transformed(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def function_of(node: Any) -> type | None:
+    return getattr(node, "_forward_cls", None)
+
+
+def is_wanted(node: Any) -> bool:
+    """Whether the backward under way has any use for a gradient that is sent to this node."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its answer for a leaf whose gradient `autograd.grad` was asked for
+        return True
+
+
+def registered_autograd(op: Operator) -> Any:
+    """The object that holds a custom operator's Python backward under `OPERATOR_AUTOGRAD`, or None."""
+    return torch._library.custom_ops.OPDEFS.get(op.name())
+
+
+def stop_recomputation() -> Exception:
+    return sys.modules["torch.utils.checkpoint"]._StopRecomputationError()
+
+
+def stops_recomputation(error: BaseException) -> bool:
+    return type(error).__name__ == "_StopRecomputationError" and type(error) is type(stop_recomputation())
 
 
 def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:

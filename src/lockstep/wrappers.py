@@ -23,7 +23,7 @@ from lockstep.capture.interpreter import prelude
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import RULES, Break, name_of, rule, type_rule
 from lockstep.capture.segment import BreakInfo
-from lockstep.capture.tensors import TensorRecording
+from lockstep.capture.tensors import TensorRecording, function_modes
 from lockstep.trace.ir import Backend
 
 _MOST_WRAPPERS = 8
@@ -125,7 +125,7 @@ class ModuleCall:
 
 
 def _new_dispatcher(new_recording: Callable[..., Recording], fullgraph: bool) -> Dispatcher:
-    dispatcher = Dispatcher(new_recording, fullgraph)
+    dispatcher = Dispatcher(new_recording, fullgraph, function_modes.set_aside, function_modes.put_back)
     _dispatchers.add(dispatcher)
     return dispatcher
 

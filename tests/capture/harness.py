@@ -67,9 +67,8 @@ def compare(scenario, *, graphs=1, breaks=0, backend="eager", **options):
     assert_same(got, want)
     if graphs is not None:
         last = jit.last
-        assert (last.compiled, last.graphs, len(last.breaks)) == (True, graphs, breaks), lockstep.explain(
-            jit.functions[-1]
-        )
+        explained = "\n".join([" ".join(jit.warnings), lockstep.explain(jit.functions[-1])])
+        assert (last.compiled, last.graphs, len(last.breaks)) == (True, graphs, breaks), explained
     return jit
 
 

@@ -19,7 +19,7 @@ from lockstep.errors import Location
 from lockstep.native import jit
 from lockstep.torch_private import Operator
 from lockstep.trace import ir as trace_ir
-from lockstep.trace.ir import Check, NumberVar, TensorType, TensorVar, Trace, Var
+from lockstep.trace.ir import Check, NumberVar, TensorType, TensorVar, Trace, Var, walk
 
 _PACKAGE = Path(__file__).parents[1]
 _TRUSTED_FOLDERS = (_PACKAGE, Path(torch.__file__).parent)
@@ -75,7 +75,7 @@ class _Speller:
     """
 
     def __init__(self, trace: Trace) -> None:
-        self._checked = {node.number for node in trace.nodes if isinstance(node, Check)}
+        self._checked = {node.number for node in walk(trace.nodes) if isinstance(node, Check)}
         self._names: dict[Var, str] = {}
         self._fixed: dict[int, tuple[Any, str]] = {}  # most calls share their mode, line and function
 
@@ -117,6 +117,7 @@ def _function_name(function: Any) -> str:
             return function.__qualname__
     elif isinstance(function, types.BuiltinFunctionType):
         unbound = function.__self__ is None or isinstance(function.__self__, types.ModuleType)
+        unbound = unbound or type(function.__self__).__name__.startswith(("PyCapsule", "pybind11_"))
         if unbound and str(function.__module__).partition(".")[0] == "torch":
             return f"{function.__module__}.{function.__qualname__}"
     raise Unstorable(

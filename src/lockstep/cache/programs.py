@@ -7,7 +7,7 @@ import logging
 from lockstep import store
 from lockstep.cache import codec, keys
 from lockstep.lower.lowering import Lowered
-from lockstep.trace.ir import Check, NumberVar, Trace, variables_in
+from lockstep.trace.ir import Check, NumberVar, Trace, variables_in, walk
 
 _log = logging.getLogger("lockstep.cache")
 
@@ -16,7 +16,7 @@ class Slot:
     """A trace's place in the cache. A trace that has none is never found and never stored."""
 
     def __init__(self, trace: Trace, *choices: object) -> None:
-        results = [node.result for node in trace.nodes if not isinstance(node, Check)]
+        results = [node.result for node in walk(trace.nodes) if not isinstance(node, Check)]
         self._numbers = [var for var in variables_in([trace.numbers, results]) if isinstance(var, NumberVar)]
         try:
             self._key = keys.trace_key(trace, *choices) if store.limit() else None

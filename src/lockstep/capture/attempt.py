@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lockstep.capture.interpreter.frames import Frame, user_location
@@ -16,12 +17,23 @@ class Abandoned(NamedTuple):
     hint: Hint | None  # how the next recording can avoid it
 
 
+class Scope(NamedTuple):
+    """A stretch of code that no break may fall in, such as a hook that native code is calling."""
+
+    hint: Hint  # makes all of it run natively
+    name: str
+    outer_loops: list[Any]
+
+
 class Attempt:
     def __init__(self, frames: list[Frame], policy: Policy) -> None:
         self.frames = frames
         self.policy = policy
-        self.new_hints: list[Hint] = []  # these take effect when the attempt has ended
+        self.new_hints: dict[Hint, str] = {}  # with their reasons; these take effect when the attempt has ended
+        self.scopes: list[Scope] = []
+        self.handed_over: dict[Hint, str] = {}  # the breaks to take if what a later backward needs can't be rebuilt
         self.abandoned: Abandoned | None = None
+        self.on_abandon: Callable[[], None] = lambda: None
         self.outer_loops: list[Any] = []  # the iterators at whose next step recording can resume
 
     def where(self) -> Location | None:
@@ -41,5 +53,38 @@ class Attempt:
         If `hint` lets the next recording avoid the problem, recording resumes when an enclosing loop next iterates.
         """
         if hint and self.policy.may_break and not self.abandoned:
-            self.outer_loops = [each for frame in self.frames if frame.code.is_user for each in frame.stack]
+            self.outer_loops = self._loops()
         self.abandoned = self.abandoned or Abandoned(self.where(), reason, hint)
+        self.on_abandon()
+
+    def enter(self, hint: Hint, name: str) -> None:
+        self.scopes.append(Scope(hint, name, self._loops()))
+
+    def leave(self) -> None:
+        self.scopes.pop()
+
+    def abandon_scopes(self, reason: str) -> None:
+        """Abandon, and make later recordings break before the scopes that are open."""
+        if not self.abandoned:
+            self.abandon_for({scope.hint: f"in {scope.name}, {reason}" for scope in self.scopes})
+
+    def abandon_for(self, hints: dict[Hint, str]) -> None:
+        """Abandon, with several hints and their reasons. Where breaks are not allowed, the first is an error."""
+        hint, reason = next(iter(hints.items()))
+        allowed = self.policy.may_break or all(each.kind is Kind.LATER_BACKWARD for each in hints)
+        self.abandon(reason, hint if allowed else None)
+        self.new_hints |= hints if allowed else {}
+
+    def abandon_unbuildable(self, reason: str) -> None:
+        self.abandon_for(self.handed_over) if self.handed_over and not self.abandoned else self.abandon(reason)
+
+    def _loops(self) -> list[Any]:
+        if self.scopes:
+            return self.scopes[0].outer_loops
+        return [
+            each
+            for frame in self.frames
+            if frame.code.is_user
+            for each in frame.stack
+            if hasattr(type(each), "__next__")
+        ]

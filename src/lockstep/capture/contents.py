@@ -192,6 +192,8 @@ def change_keyed(rec: Recording, method: Any, container: Any, /, *args: Any, **k
     view = keyed_view(rec, container)
     if view is not None and view.entry is None:
         view.entry = [] if view.keys_guarded else raw_keys(container)
+    if view is not None and method is not dict.__setitem__:
+        view.replaceable.clear()
     return rec.effects.write(method, container, *args, **kwargs)
 
 
@@ -210,8 +212,17 @@ def store(rec: Recording, mapping: Any, key: Any, value: Any = MISSING) -> None:
         change_keyed(rec, adjust, mapping, key, *how)
     else:
         change_keyed(rec, base.__setitem__, mapping, key, value)
+        if view and base is dict and view.known.get(key, MISSING) is not MISSING:
+            _drop_dead_store(rec, view, key)
     if view:
         view.known[key] = value
+
+
+def _drop_dead_store(rec: Recording, view: KeyedView, key: Any) -> None:
+    """A value that is swapped in for a while, as by `functional_call`, then need not be a result of the program."""
+    if key in view.replaceable and not rec.effects.last_outputs:  # failed output would stop between the two
+        rec.effects.cancel(view.replaceable[key])
+    view.replaceable[key] = rec.effects.entries[-1]
 
 
 def entries_of(rec: Recording, mapping: Any) -> list[tuple[Any, Any]]:
@@ -282,7 +293,7 @@ def field(rec: Recording, obj: Any, descriptor: Any) -> Any:
             rec.guards.confirm(rec.heap.fields[key], read_field(descriptor, obj))
         return rec.heap.fields[key]
     value = read_field(descriptor, obj)
-    if id(obj) in rec.outside or (isinstance(obj, type) and is_mutable_class(obj)):
+    if id(obj) in rec.outside or (isinstance(obj, type) and _can_change(rec, obj)):
         owner, name = rec.guards.operand(obj), descriptor.__name__
         source: Any = Attribute(owner, name)
         label = owner if name in ("__dict__", "cell_contents", "__func__") else source
@@ -416,7 +427,7 @@ def lookup(rec: Recording, cls: type, name: str, after: type | None = None) -> A
 
 def bases_of(rec: Recording, cls: type) -> tuple[type, ...]:
     order = _MRO.__get__(cls)
-    if rec.cache.is_first(cls, "bases") and _can_change(cls):
+    if rec.cache.is_first(cls, "bases") and _can_change(rec, cls):
         owner = rec.guards.operand(cls)
         rec.guards.expect_equal(Attribute(owner, "__mro__"), rec.guards.operand(order), Label("the bases of {}", owner))
     return order
@@ -425,8 +436,9 @@ def bases_of(rec: Recording, cls: type) -> tuple[type, ...]:
 _MRO: Any = vars(type)["__mro__"]
 
 
-def _can_change(cls: type) -> bool:
-    return is_mutable_class(cls) and not str(cls.__module__).startswith("lockstep.capture.")
+def _can_change(rec: Recording, cls: type) -> bool:
+    is_own = str(cls.__module__).startswith("lockstep.capture.") or id(cls) in rec.heap.new_classes
+    return is_mutable_class(cls) and not is_own
 
 
 def class_view(rec: Recording, cls: type) -> KeyedView:
@@ -440,7 +452,7 @@ def class_view(rec: Recording, cls: type) -> KeyedView:
 
 def class_entry(rec: Recording, cls: type, name: str) -> Any:
     value = vars(cls).get(name, MISSING)
-    if not _can_change(cls):
+    if not _can_change(rec, cls):
         return rec.guards.fixed(value)
     view = class_view(rec, cls)
     if name not in view.known:

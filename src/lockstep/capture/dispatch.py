@@ -54,7 +54,15 @@ class _Abort(BaseException):
 class Dispatcher:
     new_recorder = Recorder
 
-    def __init__(self, new_recording: Callable[..., Recording] = Recording, fullgraph: bool = False) -> None:
+    def __init__(
+        self,
+        new_recording: Callable[..., Recording] = Recording,
+        fullgraph: bool = False,
+        set_aside: Callable[[], None] = lambda: None,
+        put_back: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`set_aside` hides what would intercept Lockstep's own calls, and `put_back` restores it for native code."""
+        self.set_aside, self.put_back = set_aside, put_back
         self.new_recording = new_recording
         self.fullgraph = fullgraph
         self.calls = self.compilations = 0
@@ -72,11 +80,15 @@ class Dispatcher:
         self.calls += 1
         call = CallReport(self.calls)
         try:
+            self.set_aside()
             state = self._advance(self.entry, call, function, args, kwargs)
+            self.put_back()
             while type(state) is Suspended:
                 state = self._resume(call, state)
+                self.put_back()
             return state
         except BaseException as error:
+            self.put_back()
             if not call.frames:
                 raise
             # From a signal handler or deferred output. The program's own handlers and `with` blocks get to see it.
@@ -109,6 +121,7 @@ class Dispatcher:
                 self.positions[key] = position
             else:
                 position.budget.credit, position.latest_reason = 0, f"it breaks in over {MOST_POSITIONS} places"
+        self.set_aside()
         return self._advance(position, call, frames, None, None)
 
     def _advance(self, position: Position, call: CallReport, first: Any, args: Any, kwargs: Any) -> Any:
@@ -256,9 +269,7 @@ class Dispatcher:
                 recorder.throw(raised.error)
             recorder.run()
         except Break as stop:
-            if (
-                recorder.attempt.abandoned
-            ):  # it has run natively up to a loop's next iteration, where a new segment can start
+            if recorder.attempt.abandoned:  # it has run natively up to a loop's next iteration
                 self._finish(position, recorder, None, start)
                 return suspend(recorder, None)
             cause = BreakInfo(recorder.attempt.where() or start, stop.reason)
@@ -267,6 +278,7 @@ class Dispatcher:
         if recorder.error is not None:
             return recorder.outcome()
         if cause and self.fullgraph:
+            self.put_back()
             _unwind(recorder.frames)
             raise GraphBreak(str(cause))
         state = suspend(recorder, cause) if cause else recorder.result
@@ -314,15 +326,16 @@ class Dispatcher:
                 self.journal.warn(cause, _LEAVES)
 
     def _finish(self, position: Position, recorder: Recorder, state: Any, start: Location | None) -> Segment | None:
-        self.policy.learn(recorder.attempt.new_hints)
         try:
             recorder.rec.close()
             if recorder.attempt.abandoned is None:
                 return finish(recorder, state, start)
         except Unbuildable as error:
-            recorder.attempt.abandon(error.reason)
+            recorder.attempt.abandon_unbuildable(error.reason)
         except Exception as fault:
             recorder.attempt.abandon(describe_fault(fault))
+        finally:
+            self.policy.hints.update(recorder.attempt.new_hints)
         assert recorder.attempt.abandoned is not None
         where, position.latest_reason, hint = recorder.attempt.abandoned
         if hint:
@@ -337,6 +350,7 @@ class Dispatcher:
 
     def _after_fault(self, position: Position, recorder: Recorder, fault: Exception, *roots: Any) -> Any:
         """Carry on natively from the call that Lockstep failed on, which has had no effect yet."""
+        self.put_back()
         if is_strict() or (recorder.pending is None and recorder.started):
             _unwind(recorder.frames)
             raise fault
@@ -364,6 +378,7 @@ class Dispatcher:
     def _run_eagerly(self, call: CallReport, first: Any, args: Any, kwargs: Any) -> Any:
         """Run the whole call, or until the innermost frame returns: its caller may still have compiled code."""
         call.compiled = False
+        self.put_back()
         if args is not None:
             return first(*args, **kwargs)
         machine = Machine(first)

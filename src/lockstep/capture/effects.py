@@ -38,6 +38,7 @@ class EffectLog:
     def __init__(self, guards: GuardBuilder) -> None:
         self._guards = guards
         self.entries: list[Effect] = []
+        self._completions = 0
         self.changed: dict[int, Any] = {}  # the operands of the outside objects that the segment reads and changes
         self.spent: list[Any] = []  # native handles that have done their job, and are rebuilt as None
         self.failures: list[OutputFailed] | None = None  # made by the first output; its twin collects a replay's errors
@@ -59,6 +60,12 @@ class EffectLog:
         """Log a call for replays to make. The recording does not make it."""
         self.entries.append(Effect(function, args, kwargs))
         return self.entries[-1]
+
+    def before_the_rest(self, function: Any, *args: Any) -> Effect:
+        """Like `defer`, for a call that completes the program's results. Such calls keep their own order."""
+        self.entries.insert(self._completions, effect := Effect(function, args, {}))
+        self._completions += 1
+        return effect
 
     def promise(self, function: Any, *args: Any) -> Any:
         """Make a native handle now, and in a replay too unless `that_made(handle)` is cancelled."""

@@ -16,13 +16,14 @@ class Heap:
         self.sequences: dict[int, SequenceView] = {}
         self.fields: dict[tuple[int, Any], Any] = {}  # an object's slots and `__dict__`
         self.varying_items: dict[tuple[int, int], Any] = {}  # read from a container with a symbol as the key
+        self.new_classes: dict[int, type] = {}  # made by native code during the segment, so no guard can name them
         self.random_copies: dict[int, Ref] = {}  # the copy of each `random.Random` that the guards draw from
 
 
 class KeyedView:
     """An outside dict or set."""
 
-    __slots__ = ("direct", "entry", "keys_guarded", "known", "label", "lazy", "ref")
+    __slots__ = ("direct", "entry", "keys_guarded", "known", "label", "lazy", "ref", "replaceable")
 
     def __init__(self, ref: Any, direct: bool, label: str = "{}[{}]") -> None:
         self.ref = ref
@@ -31,6 +32,7 @@ class KeyedView:
         self.known: dict[Any, Any] = {}
         self.entry: list[Any] | None = None  # the keys on entry, once there has been a write
         self.keys_guarded = False
+        self.replaceable: dict[Any, Any] = {}  # the effect that last set each key, if it did nothing but that
         self.lazy = False  # whether entries may appear by themselves, as a module's attributes do on import
 
 

@@ -93,7 +93,7 @@ class Builder:
         if symbol and symbol.call:
             return self.script.bind_effect(self._whole(*symbol.call))
         if (output := rec.output(value)) is not None:
-            if getattr(value, "__dict__", None):
+            if rec.is_tensor(value) and vars(value):
                 self._unfilled.append(value)
             return output
         if id(value) in rec.outside or kind in SCALARS or is_constant(value):

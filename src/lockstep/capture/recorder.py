@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import operator
+import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from lockstep.capture.expressions import Apply, Attribute, Item, Label, Ref
@@ -14,6 +16,7 @@ from lockstep.capture.interrupts import Hold
 from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break
+from lockstep.errors import describe_fault
 
 MOST_CALLS = 20_000_000
 
@@ -23,6 +26,7 @@ class Recorder(Machine):
         super().__init__(rec.frames)
         self.rec, self.attempt = rec, rec.attempt
         self.held = held
+        rec.call_back = partial(Machine.call_back, weakref.proxy(self))
         self.generators: list[Frame] = []
         self.pending: tuple[Any, Sequence[Any], dict[str, Any] | None] | None = None  # the call that broke or failed
         self.started = False
@@ -73,7 +77,7 @@ class Recorder(Machine):
             self._notice_dropped_generators()
         try:
             if attempt.abandoned:
-                if function is next and any(args[0] is each for each in attempt.outer_loops):
+                if function is next and not self.floor and any(args[0] is each for each in attempt.outer_loops):
                     self._resume_at_this_loop()
                 result = call_natively(self.frames, function, args, kwargs)
             else:
@@ -86,13 +90,27 @@ class Recorder(Machine):
         except Raised:
             raise
         except Exception as error:
-            if type(error) is not Break or attempt.abandoned or not (hint := self._copy_under_way()):
+            if not self._carries_on_natively(error):
                 self.pending = function, args, kwargs
                 raise
-            attempt.abandon(error.reason, hint)
         else:
             return self.deliver(result)
         self.deliver(call_natively(self.frames, function, args, kwargs))
+
+    def _carries_on_natively(self, error: Exception) -> bool:
+        """Abandon the attempt if a rule has raised `error` where the segment can't end."""
+        attempt = self.attempt
+        if type(error) is not Break:
+            if self.floor:  # native code would take the fault for the program's own error
+                attempt.abandon(describe_fault(error))
+            return bool(self.floor)
+        if attempt.abandoned and not self.floor:
+            return False
+        if attempt.scopes:
+            attempt.abandon_scopes(error.reason)
+        elif hint := self._copy_under_way():
+            attempt.abandon(error.reason, hint)
+        return attempt.abandoned is not None
 
     def _resume_at_this_loop(self) -> None:
         attempt = self.attempt

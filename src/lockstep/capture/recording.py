@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lockstep.capture.attempt import Attempt
@@ -22,6 +22,9 @@ from lockstep.errors import describe_fault
 
 class Recording:
     """Knows nothing of tensors. `TensorRecording` adds the part that builds the trace, and the methods at the end."""
+
+    call_back: Callable[[Any, Sequence[Any]], Any]
+    """Interprets a function to its end, for native code that a rule has called. The recorder sets it."""
 
     def __init__(self, frames: list[Frame], policy: Policy) -> None:
         self.frames = frames

@@ -90,7 +90,8 @@ def _copy_float(value: float) -> float:
 SCALARS: dict[type, Callable[[Any], Any]] = {int: _copy_int, float: _copy_float, str: lambda s: "".join((s, ""))}
 """How to make an equal value with an identity of its own. The empty string has no copy, and is a constant."""
 
-BY_VALUE: set[type] = {bytes, complex, range, re.Pattern, types.GenericAlias, types.UnionType}
+TYPE_EXPRESSIONS = (types.GenericAlias, type(Callable[..., int]), types.UnionType)
+BY_VALUE: set[type] = {bytes, complex, range, re.Pattern, *TYPE_EXPRESSIONS}
 BY_IDENTITY: set[type] = {
     *(bool, type(None), type(...), type(NotImplemented), Sentinel, Code, types.CodeType, re.Match),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),

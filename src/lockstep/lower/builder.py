@@ -15,6 +15,7 @@ class GraphBuilder:
         self.stand_ins = stand_ins
         self.nodes: list[Node] = []
         self.constants: dict[Value, torch.Tensor] = {}
+        self.read_only: set[Value] = set()  # once the forward has been lowered, what it defines
         self.where = Location("<step>", 0)
 
     def add(self, node: Node) -> None:
@@ -38,6 +39,8 @@ class GraphBuilder:
 
     def write(self, memory: Memory, target: View, update: View) -> None:
         """Make `memory` hold `update` where `target` lies."""
+        if memory.value in self.read_only:
+            raise Unsupported("recomputing it in a later backward would write to a tensor in place")
         if not target.numel:
             return
         if layout.covers(target):

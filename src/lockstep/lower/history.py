@@ -8,19 +8,22 @@ piece runs.
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence, Set
 from contextlib import ExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress
+from typing import Any, TypeGuard
 
 import torch
 from torch.autograd.graph import GradientEdge
 
 from lockstep import torch_private
 from lockstep.errors import Unsupported
-from lockstep.trace.ir import Call, Node, TensorVar, Trace, variables_in
+from lockstep.trace.callbacks import LATER_BACKWARD
+from lockstep.trace.ir import Call, Handle, Node, TensorVar, Trace, variables_in
 from lockstep.trace.replay import Replay
 
 Edge = tuple[Any, int]
@@ -32,6 +35,7 @@ EdgeName = tuple[int, TensorVar, bool]
 BACKWARDS = (torch.autograd.backward, torch.autograd.grad)
 
 _FIRST_BUCKET_BYTES = 1 << 20
+_within_a_piece = ContextVar("within_a_piece", default=False)
 
 
 def edge_of(tensor: torch.Tensor) -> Edge:
@@ -49,6 +53,9 @@ class LoggingReplay(Replay):
 
     def run(self) -> list[Any]:
         outputs = super().run()
+        for var, ctx in zip(self.trace.outputs, outputs, strict=True):
+            if isinstance(var, Handle):
+                setattr(ctx, LATER_BACKWARD, _pass_nothing_on)
         self._name_edges(self.trace.outputs)
         return outputs
 
@@ -66,6 +73,16 @@ class LoggingReplay(Replay):
             for of_base, each in enumerate((tensor, torch_private.base_of(tensor))):
                 if each is not None and each.grad_fn is not None:
                     self.edges[len(self.next_sequence_numbers), var, bool(of_base)] = each.grad_fn, each.output_nr
+
+
+def _pass_nothing_on(ctx: Any, *grads: Any) -> tuple[None, ...]:
+    """A later Function has a real node of its own. Its copy here is met only on the way to another piece's input."""
+    if not _within_a_piece.get():
+        raise RuntimeError(
+            "This derivative goes through a custom Function in a forward that had to be repeated in eager, where "
+            "its backward is not available. Run that forward under lockstep.disable."
+        )
+    return (None,) * len(ctx.needs_input_grad)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -130,14 +147,21 @@ def cut(
 ) -> list[Piece]:
     """Pieces in an order in which each one's inputs come before it. The nodes of one call stay together.
 
+    A node that is written in Python is a piece by itself.
+
     `aliases` gives the base of each view that is made outside the pieces. They may take one as an input, and also
     an edge in `spent`, beyond which backward can't go.
     """
     stops = spent | aliases.keys()
     nodes = reachable(results, stops)
-    step = {node: step_of(node, next_sequence_numbers) for node in nodes}
+    in_python = [torch_private.sequence_number(node) for node in nodes if torch_private.is_python_node(node)]
+
+    def phase(number: int) -> int:
+        return bisect_left(in_python, number) + bisect_right(in_python, number)
+
+    step = {node: (phase(torch_private.sequence_number(node)), step_of(node, next_sequence_numbers)) for node in nodes}
     links = [(node, edge) for node in nodes for edge in node.next_functions if edge[0] is not None]
-    served: dict[int, int] = defaultdict(int)  # for each call, a bit for each result that depends on it
+    served: dict[tuple[int, int], int] = defaultdict(int)  # for each call, a bit for each result that depends on it
     for bit, (node, _) in enumerate(results):
         served[step[node]] |= 1 << bit
     for node, edge in reversed(links):
@@ -147,11 +171,11 @@ def cut(
         if earlier in step:
             served[step[earlier]] |= served[step[node]]
 
-    finished = {edge: step[node] for node, edge in reversed(links) if is_leaf(edge[0])}
+    finished = {edge: step[node][1] for node, edge in reversed(links) if is_leaf(edge[0])}
     starts = buckets.starts(finished) if buckets else []
 
     # Whatever a call serves, the calls before it serve too, so a piece that serves more results comes earlier.
-    home = {call: (bisect_right(starts, call), -bits.bit_count(), bits) for call, bits in served.items()}
+    home = {call: (call[0], bisect_right(starts, call[1]), -bits.bit_count(), bits) for call, bits in served.items()}
     order = sorted(set(home.values()))
     inputs, outputs = ({key: dict[Edge, None]() for key in order} for _ in range(2))
     for edge in results:
@@ -166,22 +190,33 @@ def cut(
 
 
 def backward_through(
-    piece: Piece, tangents: Sequence[torch.Tensor | None], create_graph: bool = False
+    piece: Piece,
+    tangents: Sequence[torch.Tensor | None],
+    create_graph: bool = False,
+    wanted: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | None, ...]:
-    """The gradient that this piece alone sends to each of its inputs."""
+    """The gradient that this piece alone sends to each of its inputs, or to those that are `wanted`."""
     given = [
         (GradientEdge(*edge), tangent)
         for edge, tangent in zip(piece.outputs, tangents, strict=True)
         if tangent is not None
     ]
-    if not given or not piece.inputs:
+    if not given or not any(wanted or piece.inputs):
         return (None,) * len(piece.inputs)
     with ExitStack() as hooks:
         for node in {node for node, _ in piece.inputs if not is_leaf(node)}:
             # Autograd would go on through one input to reach another, and that is an earlier piece's work.
             hooks.callback(node.register_prehook(lambda grads: (None,) * len(grads)).remove)
+        hooks.enter_context(torch.autograd.set_multithreading_enabled(False))
+        hooks.callback(_within_a_piece.reset, _within_a_piece.set(True))
         roots, grads = zip(*given, strict=True)
-        inputs = [GradientEdge(*edge) for edge in piece.inputs]
-        return torch.autograd.grad(
-            roots, inputs, grads, retain_graph=True, create_graph=create_graph, allow_unused=True
-        )
+        asked = list(compress(piece.inputs, wanted)) if wanted else piece.inputs
+        inputs = [GradientEdge(*edge) for edge in asked]
+        found = torch.autograd.grad(roots, inputs, grads, True, create_graph, allow_unused=True)
+    grads = tuple(map(dict(zip(asked, found, strict=True)).get, piece.inputs))
+    # Each gets an edge and memory of its own, also where it is only a tangent passed on.
+    return tuple(None if grad is None else grad.clone() for grad in grads) if create_graph else grads
+
+
+def is_differentiable(grad: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
+    return grad is not None and grad.requires_grad

@@ -9,7 +9,7 @@ from lockstep.errors import Unsupported
 from lockstep.graph.ir import Graph
 from lockstep.graph.signature import Pattern, Signature
 from lockstep.lower.interface import Interface, Results
-from lockstep.lower.pending import PendingBackward
+from lockstep.lower.pending import PendingBackward, PendingForward
 from lockstep.lower.rehearsal import Rehearsal, fresh_modes
 from lockstep.lower.spent import Histories
 from lockstep.lower.stand_ins import StandIns
@@ -53,16 +53,20 @@ def _lower(trace: Trace, stand_ins: StandIns) -> Lowered:
         with rehearsal.recorder:
             returned = zip(trace.outputs, rehearsal.run(), strict=True)
             outputs = [rehearsal.held(var) if isinstance(var, NumberVar) else value for var, value in returned]
+            rehearsal.recorder.draws.require_at_end()
+            if any(getattr(output, "grad_fn", None) for output in outputs):
+                outputs += [tensor for each in rehearsal.applications.values() for tensor in each.saved_tensors()]
             histories = Histories(rehearsal, outputs)
             if any(tensor.grad is not None and tensor.grad.requires_grad for tensor in rehearsal.inputs):
                 raise Unsupported("a `.grad` is left with a history", rehearsal.builder.where)
-        pending = PendingBackward(rehearsal, outputs, histories) if histories.live else None
+        pending = PendingForward(rehearsal, outputs, histories) if histories.live else None
         bases = pending.outputs[len(outputs) :] if pending else []
 
         results = Results(stand_ins, rehearsal.inputs)
         for edge, tensor in histories.spent.items():
             results.add_spent(tensor, *histories.sources(edge))
-        positions = tuple(map(results.position, (*outputs, *bases)))
+        escaping = (*outputs, *bases)
+        positions = tuple(None if torch_private.is_python_node(each) else results.position(each) for each in escaping)
         updates, grads, bumped = {}, [], []
         for position, (var, tensor) in enumerate(zip(trace.tensors, rehearsal.inputs, strict=True)):
             if stand_ins.type_of(tensor) != stand_ins.input_type(var) or stand_ins.geometry(tensor)[2]:

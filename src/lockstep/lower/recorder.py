@@ -15,6 +15,7 @@ from lockstep.graph import properties, schema
 from lockstep.graph.ir import Op, View, mapped
 from lockstep.lower import foreach, pairs
 from lockstep.lower.builder import GraphBuilder
+from lockstep.lower.draws import Draws
 from lockstep.lower.numbers import NumberNode, scalar_of
 from lockstep.lower.probe import TensorMeta, Written, require_plain
 from lockstep.torch_private import Operator
@@ -49,6 +50,7 @@ class Recorder(torch_private.DispatchMode):
         super().__init__()
         self.builder = builder
         self.stand_ins = builder.stand_ins
+        self.draws = Draws()
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -115,7 +117,13 @@ class Recorder(torch_private.DispatchMode):
             return written[item.position] if kind is Written else item
 
         returned = mapped(outcome.returned, make)
-        self.builder.add(Op(op, operands, named, tuple(results), updates, self.builder.where))
+        node = Op(op, operands, named, tuple(results), updates, self.builder.where)
+        if schema.draws_random_numbers(op) and (earlier := self.draws.earlier(node)):
+            for old, new in zip((*earlier.results, *earlier.updates), (*results, *updates), strict=True):
+                if new is not None:
+                    self.builder.add(Op(torch.ops.aten.clone.default, (old,), {}, (new,), (), node.where))
+        else:
+            self.builder.add(node)
         for tensor, target, update in zip(written, targets, updates, strict=True):
             self.builder.write(self.stand_ins.memory(tensor), target, update)
         return returned

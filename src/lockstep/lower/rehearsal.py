@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,15 +16,17 @@ from lockstep.errors import Unsupported
 from lockstep.graph.ir import NUMBER_DTYPES, Failure, Graph, Value, View
 from lockstep.graph.sizes import hint
 from lockstep.lower.builder import GraphBuilder
+from lockstep.lower.functions import Application
 from lockstep.lower.history import LoggingReplay
 from lockstep.lower.numbers import NumberNode, Numbers
 from lockstep.lower.recorder import Recorder
 from lockstep.lower.stand_ins import NO_DATA, StandIns
 from lockstep.lower.substitutes import SUBSTITUTES
+from lockstep.trace import callbacks, tensor_state
 from lockstep.trace import ir as trace_ir
-from lockstep.trace.ir import Mode, Number, NumberVar, TensorType, TensorVar, Trace
+from lockstep.trace.ir import Handle, Mode, Number, NumberVar, TensorType, TensorVar, Trace, variables_in
 from lockstep.trace.numbers import OPERATORS, takes_runtime_numbers
-from lockstep.trace.replay import in_mode
+from lockstep.trace.replay import Replay, in_mode
 
 _KEEPING_FORMULAS: dict[str, Any] = {
     "int": torch.sym_int,
@@ -55,6 +59,9 @@ class Rehearsal(LoggingReplay):
         self.pinned: dict[NumberVar, None] = {}
         self._from_sizes: dict[NumberVar, trace_ir.Arithmetic] = {}  # numbers held in views that sizes went into
         self._takes_numbers = False
+        self.lock = threading.Lock()  # for lowering a backward, which any thread may be the first to need
+        self._later = {var for var in trace.outputs if isinstance(var, Handle)}
+        self.applications: dict[Handle, Application] = {}  # of the Functions whose backward comes later
         self.inputs = [self.stand_in(stand_ins.input_type(var)) for var in trace.tensors]
         self.initial = [self.stand_ins.memory(tensor).value for tensor in self.inputs]
         for tensor in self.inputs:
@@ -70,6 +77,8 @@ class Rehearsal(LoggingReplay):
     def take_graph(self, tensors: Sequence[Value], updates: Mapping[Value, Value], outputs: Sequence[View]) -> Graph:
         """The nodes recorded since the last graph was taken."""
         nodes, self.builder.nodes = tuple(self.builder.nodes), []
+        if self.trace.repeatable and not self.builder.read_only:
+            self.builder.read_only.update(tensors, *(node.defines for node in nodes))
         numbers = tuple(self.values[var].value for var in self.trace.numbers)
         return Graph(tuple(tensors), numbers, dict(self.builder.constants), nodes, updates, tuple(outputs))
 
@@ -78,16 +87,56 @@ class Rehearsal(LoggingReplay):
         try:
             super().step(node)
         except Unsupported as error:
-            raise Unsupported(error.reason, node.where) from error
+            inner = error.where if isinstance(node, trace_ir.Call) and node.regions else None
+            raise Unsupported(error.reason, inner or node.where) from error
+
+    def run_region(self, callback: trace_ir.Callback, *args: Any) -> Any:
+        where = self.builder.where
+        try:
+            return super().run_region(callback, *args)
+        finally:
+            self.builder.where = where
 
     def call(self, node: trace_ir.Call) -> Any:
+        if node.target is torch.get_rng_state or node.target is callbacks.random_state:
+            return self.random_state()
+        if node.target is torch.set_rng_state or node.target is callbacks.set_random_state:
+            return self.set_random_state(self.values[node.args[0]])
+        if node.target is callbacks.apply_function and (handle := self._context_of(node)):
+            return self._apply_for_later(node, handle)
+        if node.target is tensor_state.set_attribute and node.args[0] in self.applications:
+            self.applications[node.args[0]].note(node.args[1], self.resolve(node.args[2]))
+        return self._call_on_stand_ins(node)
+
+    def _context_of(self, node: trace_ir.Call) -> Handle | None:
+        """The Function's `ctx`, if its backward comes later. A repeated region's Functions are only there to save."""
+        given = variables_in([region.parameters[:1] for region in node.regions], Handle)
+        return next((each for each in given if each in self._later and each not in self.applications), None)
+
+    def _apply_for_later(self, node: trace_ir.Call, handle: Handle) -> Any:
+        application = self.applications[handle] = Application.of(node.args[0], node.where, self.resolve(node.args[2:]))
+        result = self._call_on_stand_ins(node)
+        outputs = result if type(result) is tuple else (result,)
+        application.outputs = [self.stand_ins.type_of(each) if torch.is_tensor(each) else None for each in outputs]
+        application.versions = application.current_versions()
+        return result
+
+    def random_state(self) -> int:
+        return self.recorder.draws.position
+
+    def set_random_state(self, state: int) -> None:
+        self.recorder.draws.seek(state, self.builder.where)
+
+    def repeater(self) -> Callable[[], Replay | None]:
+        return weakref.ref(self)
+
+    def _call_on_stand_ins(self, node: trace_ir.Call) -> Any:
         self._refuse_absolute_offsets(node)
         self._takes_numbers = takes_runtime_numbers(node.target)
         try:
             with self.stand_ins.calling(node.target):
-                return super().call(
-                    replace(node, target=SUBSTITUTES[node.target]) if node.target in SUBSTITUTES else node
-                )
+                substitute = SUBSTITUTES.get(node.target)
+                return super().call(replace(node, target=substitute) if substitute else node)
         except (RuntimeError, TypeError) as error:
             reason = str(error).partition("\n")[0]
             raise Unsupported(NO_DATA if reason.startswith(torch_private.UNREADABLE) else reason) from error
@@ -96,7 +145,7 @@ class Rehearsal(LoggingReplay):
         """A stand-in starts at offset 0 of its storage, and the real input may not."""
         if getattr(node.target, "__name__", "").startswith("as_strided") and isinstance(node.args[0], TensorVar):
             explicit = node.kwargs.get("storage_offset") is not None or len(node.args) > 3
-            memory = self.stand_ins.memory(self.values[node.args[0]])
+            memory = self.stand_ins.memory(torch_private.unwrapped(self.values[node.args[0]]))
             if explicit and any(self.stand_ins.memory(tensor) is memory for tensor in self.inputs):
                 raise Unsupported("as_strided gives an input an absolute storage offset")
 
@@ -138,7 +187,7 @@ class Rehearsal(LoggingReplay):
         super().bind(template, value)
 
     def item(self, node: trace_ir.Item) -> View:
-        element = self.stand_ins.view(self.values[node.tensor])
+        element = self.stand_ins.view(torch_private.unwrapped(self.values[node.tensor]))
         return self.numbers.copy(element, NUMBER_DTYPES[type(node.result.example)])
 
     def query(self, node: trace_ir.Query) -> Any:

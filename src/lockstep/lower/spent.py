@@ -16,7 +16,8 @@ from lockstep.graph import layout
 from lockstep.lower import history
 from lockstep.lower.history import Edge
 from lockstep.lower.rehearsal import Rehearsal
-from lockstep.trace.ir import Call, TensorType, TensorVar, variables_in
+from lockstep.trace.callbacks import runs_callback
+from lockstep.trace.ir import Call, TensorType, TensorVar, variables_in, walk
 
 
 class Histories:
@@ -32,7 +33,9 @@ class Histories:
         self.spent: dict[Edge, torch.Tensor] = {}
         self.edges: set[Edge] = set()
         self._usable: set[Edge] = set()
-        calls = [node for node in rehearsal.trace.nodes if isinstance(node, Call) and node.target in history.BACKWARDS]
+        calls = [
+            node for node in walk(rehearsal.trace.nodes) if isinstance(node, Call) and node.target in history.BACKWARDS
+        ]
         if not (calls and self.live):
             return
         roots = [
@@ -79,6 +82,8 @@ class Histories:
 
     def _raises(self, node: Any, number: int) -> bool:
         """Autograd has no way to ask a node, other than to run it."""
+        if runs_callback(node):  # capture has seen the trace's own backward free it
+            return True
         if torch_private.is_python_node(node):
             return False
         rehearsal, count = self._rehearsal, len(self._rehearsal.builder.nodes)

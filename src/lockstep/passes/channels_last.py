@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, properties, schema, uses
-from lockstep.graph.ir import CPU, Graph, Node, Op, Pass, Scalar, Value, View, operands
+from lockstep.graph.ir import CPU, Graph, Node, Op, Scalar, Value, View, operands
 from lockstep.passes.rules import rule_for
 
 
@@ -24,10 +23,10 @@ def channels_last(graph: Graph, moved: Mapping[Value, View] | None = None) -> Gr
     return _Rewrite(moved or {}).run(graph)
 
 
-def channels_last_in_forward(forward: Graph) -> tuple[Graph, Pass]:
-    """Also returns the pass for each of the forward's backwards, which must read saved values in their new layout."""
-    rewrite = _Rewrite({})
-    return rewrite.run(forward), partial(channels_last, moved=rewrite.moved)
+def channels_last_in_forward(forward: Graph, moved: Mapping[Value, View]) -> tuple[Graph, Mapping[Value, View]]:
+    """Also returns what has been moved, since the forward's backwards must read saved values in their new layout."""
+    rewrite = _Rewrite(moved)
+    return rewrite.run(forward), rewrite.moved
 
 
 class _Rewrite:

@@ -15,6 +15,7 @@ import torch
 from lockstep.graph import layout, schema, uses
 from lockstep.graph.ir import Graph, Node, Op, Value, View
 from lockstep.graph.loops import Attention
+from lockstep.passes import partition
 
 aten = torch.ops.aten
 
@@ -52,6 +53,7 @@ def find_attention(graph: Graph, with_dropout: bool) -> Graph:
     softmaxes = [node for node in graph.nodes if isinstance(node, Op) and _name(node) in ("_softmax", "_safe_softmax")]
     if not softmaxes:
         return graph
+    original, graph = graph, _sharing_masks(graph)
     links, replaced = _Links(graph), dict[Node, list[Node]]()
     for softmax in softmaxes:
         try:
@@ -60,6 +62,18 @@ def find_attention(graph: Graph, with_dropout: bool) -> Graph:
             continue
         if replaced.keys().isdisjoint(match.replacements) and (with_dropout or not match.noise):
             replaced |= match.replacements
+    return uses.spliced(graph, replaced) if replaced else original
+
+
+def _sharing_masks(graph: Graph) -> Graph:
+    """Where a recomputation copies an earlier dropout's noise, draw that as booleans, and let both convert those."""
+    ops = [node for node in graph.nodes if isinstance(node, Op)]
+    draws = {_made(op): op for op in ops if op.op is aten.bernoulli_.float and _made(op).dtype is not torch.bool}
+    replaced: dict[Node, list[Any]] = {}
+    for copy in ops if draws else ():
+        if _name(copy) == "clone" and (draw := draws.get(copy.args[0])) and _made(draw)[1:] == _made(copy)[1:]:
+            conversion = replaced.setdefault(draw, partition.drawn_as_booleans(draw))[-1]
+            replaced[copy] = [replace(conversion, results=copy.results, where=copy.where)]
     return uses.spliced(graph, replaced)
 
 
@@ -138,6 +152,18 @@ class _Match:
             )
         return view
 
+    def _mask(self, noise: View) -> View:
+        conversion: Any = self.links.makers.get(noise.value)
+        if _name(conversion) == "_to_copy" and _name(self.links.makers.get(conversion.args[0].value)) == "bernoulli":
+            mask = self._hide(conversion).args[0]
+            _need(mask.dtype is torch.bool and all(map(_in_order, (mask, noise, _made(conversion)))))
+            return _need(layout.reshape(mask, self.shape))
+        draw = self._hide(self.links.maker(noise, "bernoulli"))
+        _need(draw.op is aten.bernoulli_.float)
+        blank, keep = (layout.new_dense(torch.bool, self.shape) for _ in range(2))
+        self.replacements[draw] = [replace(draw, args=(blank, *draw.args[1:]), updates=(keep,))]
+        return keep
+
     def _forward(self, softmax: Op) -> Attention:
         links, scores, bias = self.links, self._hide(softmax).args[0], None
         if adding := links.maker(scores, "add"):
@@ -152,10 +178,8 @@ class _Match:
         self.weights, self.noise, keep, chance = softmax, None, None, 1.0
         if dropping := links.reader(softmax, "mul", 0):
             self.weights, self.noise = self._hide(dropping), self._hide(links.maker(dropping.args[1], "div"))
-            draw = self._hide(links.maker(self.noise.args[0], "bernoulli"))
-            _need(draw.op is aten.bernoulli_.float and type(chance := self.noise.args[1]) is float and chance > 0)
-            blank, keep = (layout.new_dense(torch.bool, self.shape) for _ in range(2))
-            self.replacements[draw] = [replace(draw, args=(blank, *draw.args[1:]), updates=(keep,))]
+            _need(type(chance := self.noise.args[1]) is float and chance > 0)
+            keep = self._mask(self.noise.args[0])
         self.second = _need(links.reader(self.weights, "bmm", 0))
         (left, right), values = self.first.args, self.second.args[1]
         query, key, value = self._scaled(self._copied(left)), self._copied(_transposed(right)), self._copied(values)

@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 import torch
 
 from lockstep.errors import Unsupported
-from lockstep.graph import properties, schema
+from lockstep.graph import properties, schema, uses
 from lockstep.graph.ir import Graph, Node, Op, Value, View
 from lockstep.graph.sizes import hint
 from lockstep.passes.rules import rule_for
@@ -29,15 +30,18 @@ def _is_cheap(node: Node) -> bool:
 
 def narrow_masks(forward: Graph) -> Graph:
     """Draw each dropout mask as booleans, so that a cut can save a byte for each element and not a float."""
-    nodes: list[Node] = []
-    for node in forward.nodes:
-        if isinstance(node, Op) and node.op is aten.bernoulli_.float and node.updates[0].dtype is not torch.bool:
-            (noise,) = node.updates
-            blank, mask = (View(Value(torch.bool, noise.value.size, noise.value.device), *noise[1:]) for _ in range(2))
-            nodes.append(replace(node, args=(blank, *node.args[1:]), updates=(mask,)))
-            node = Op(aten._to_copy.default, (mask,), {"dtype": noise.dtype}, (noise,), (), node.where)
-        nodes.append(node)
-    return replace(forward, nodes=tuple(nodes))
+    draws = [node for node in forward.nodes if isinstance(node, Op) and node.op is aten.bernoulli_.float]
+    return uses.spliced(
+        forward, {node: drawn_as_booleans(node) for node in draws if node.updates[0].dtype is not torch.bool}
+    )
+
+
+def drawn_as_booleans(draw: Op) -> list[Any]:
+    """The draw of a mask, and its conversion to the noise that `draw` gives."""
+    (noise,) = draw.updates
+    blank, mask = (View(Value(torch.bool, noise.value.size, noise.value.device), *noise[1:]) for _ in range(2))
+    conversion = Op(aten._to_copy.default, (mask,), {"dtype": noise.dtype}, (noise,), (), draw.where)
+    return [replace(draw, args=(blank, *draw.args[1:]), updates=(mask,)), conversion]
 
 
 def forward_values(forward: Graph) -> set[Value]:
@@ -71,6 +75,16 @@ def choose_saved(forward: Graph, needed: Sequence[Value], free: Collection[Value
         network.add_edge(start_of[value] + 1, reader)
     _, (before, _) = networkx.minimum_cut(network, source, sink, flow_func=networkx.flow.boykov_kolmogorov)
     return {value for value, start in start_of.items() if start in before and start + 1 not in before}
+
+
+def derivable(forward: Graph, given: Collection[Value]) -> list[Node]:
+    """The forward's nodes that can be recomputed from `given`, in order."""
+    missing, nodes = forward_values(forward).difference(given), []
+    for node in forward.nodes:
+        if _is_cheap(node) and missing.isdisjoint(node.reads) and missing.issuperset(node.defines):
+            missing.difference_update(node.defines)
+            nodes.append(node)
+    return nodes
 
 
 def recompute(forward: Graph, backward: Graph, given: Collection[Value]) -> tuple[Graph, list[Value]]:

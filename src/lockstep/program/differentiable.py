@@ -2,57 +2,63 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from lockstep import torch_private
 from lockstep.errors import EagerWarning, Rerun, Unsupported, describe_fault
 from lockstep.graph import layout, randomness, run, schema
-from lockstep.graph.ir import Op, Value
+from lockstep.graph.ir import Graph, Op, Value, View
 from lockstep.graph.signature import Binding
 from lockstep.graph.sizes import Undecided
 from lockstep.graph.writes import write_only
+from lockstep.lower import history
 from lockstep.lower.history import Edge, Piece
 from lockstep.lower.interface import ANCHOR, Result, with_spent_history
 from lockstep.lower.lowering import Lowered
 from lockstep.lower.pairs import as_real
-from lockstep.lower.pending import PendingBackward, Spent
+from lockstep.lower.pending import PendingBackward, PendingForward, Spent
 from lockstep.passes import partition
-from lockstep.passes.channels_last import channels_last_in_forward
-from lockstep.program.repeat import RepeatableCall
+from lockstep.passes.channels_last import channels_last, channels_last_in_forward
+from lockstep.program.python_nodes import PythonPiece
+from lockstep.program.repeat import RepeatableBackward, RepeatableCall
 from lockstep.program.sized import Bindings, at
+from lockstep.trace import tensor_state
 from lockstep.trace.ir import Number, Program, TensorType, Timing, Trace, timings_of
 from lockstep.trace.replay import current_mode
 
 Compiler = Callable[[Lowered], Program]
 
 _Order = tuple[int, ...]  # the dimensions of a gradient that aren't broadcast, outermost first
+_Call = RepeatableCall | RepeatableBackward
 
 _MOST_BACKWARDS = 8  # for one piece, by which gradients are defined, how they are laid out, and autocast
 
 
-class DifferentiableProgram:
-    """The compiled forward returns the results, then what the pieces save, then what written inputs held before."""
+class _Differentiable:
+    """A forward, or a backward that is given `create_graph=True`.
 
-    def __init__(self, trace: Trace, lowered: Lowered, compiler: Compiler, channels_last: bool) -> None:
+    Its compiled program returns the results, then what the pieces save, then what written inputs held before. `moved`
+    has the values that earlier programs keep with their channels innermost, or is None if none may be.
+    """
+
+    def __init__(self, trace: Trace, lowered: Lowered, compiler: Compiler, moved: Mapping[Value, View] | None) -> None:
         assert lowered.pending is not None
-        self.trace = trace
+        self.trace, self.compiler = trace, compiler
         self.pending: PendingBackward = lowered.pending
-        self.compiler = compiler
         graph = partition.narrow_masks(lowered.graph)
-        graph, lay_out = channels_last_in_forward(graph) if channels_last else (graph, lambda backward: backward)
-        self.graph, self.lay_out = graph, lay_out
-        self.lock = threading.Lock()
+        graph, moved = (graph, None) if moved is None else channels_last_in_forward(graph, moved)
+        self.graph, self.moved = graph, moved
         self._warned = False
-        self._draws = any(isinstance(node, Op) and schema.draws_random_numbers(node.op) for node in graph.nodes)
 
         known, pending = partition.forward_values(graph), self.pending
-        fullest = [lay_out(pending.lower(p, list(map(pending.tangent_type, p.outputs)), ())[0]) for p in pending.pieces]
+        pieces = [piece for piece in pending.pieces if piece.outputs[0][0] not in pending.functions]
+        fullest = [self.lay_out(pending.lower(p, list(map(pending.tangent_type, p.outputs)), ())[0]) for p in pieces]
         read = [[v for node in backward.nodes for v in node.reads if v in known] for backward in fullest]
         # Memory that the caller can reach may be saved as it is only if eager saves it too: then writing to it is an
         # error either way. It is saved even if it isn't needed, so that it is the same error.
@@ -68,27 +74,27 @@ class DifferentiableProgram:
         extras = list(dict.fromkeys([*(value for values in saved for value in values), *overwritten]))
         first = len(lowered.interface.outputs)
         place = {value: first + position for position, value in enumerate(extras)}
-        self._nodes = [
-            _PieceBackward(self, piece, values, [place[v] for v in values])
-            for piece, values in zip(pending.pieces, saved, strict=True)
-        ]
+        compiled = {
+            piece: _PieceBackward(self, piece, values, [place[v] for v in values])
+            for piece, values in zip(pieces, saved, strict=True)
+        }
+        self._nodes = [compiled.get(piece) or PythonPiece(pending, piece) for piece in pending.pieces]
         self._overwritten = [(graph.tensors.index(value), place.get(value)) for value in graph.updates]
         # Lowering the backwards may have assumed more of the sizes.
         self.signature = lowered.signature and replace(lowered.signature, guards=pending.assumptions())
-        self._bindings = self.signature and Bindings(self.signature)
+        self.bindings = self.signature and Bindings(self.signature)
         self.forward = compiler(_returning(replace(lowered, graph=graph, signature=self.signature), extras, as_is))
         self.pinned = pending.pinned
-        self.kernels, self.library_calls = self.forward.kernels, self.forward.library_calls
 
-    def _programs(self) -> list[Program]:
-        return [self.forward, *(program for node in self._nodes for program in node.programs.values() if program)]
+    def lay_out(self, backward: Graph) -> Graph:
+        return backward if self.moved is None else channels_last(backward, self.moved)
 
-    @property
-    def timings(self) -> list[Timing]:
-        return timings_of(*self._programs())
-
-    def describe(self) -> str:
-        return "\n\nbackward:\n".join(program.describe() for program in self._programs())
+    def programs(self) -> list[Program]:
+        found = [self.forward]
+        for node in self._nodes:
+            for each in node.programs.values() if isinstance(node, _PieceBackward) else ():
+                found += each.programs() if isinstance(each, _Differentiable) else [each] if each else []
+        return found
 
     def warn_of_repeat(self, reason: str) -> None:
         if not self._warned:
@@ -96,12 +102,10 @@ class DifferentiableProgram:
             message = f"{where}: Lockstep repeats the forward that starts here, and runs its backward eagerly: {reason}"
             warnings.warn_explicit(message, EagerWarning, where.file, where.line)
 
-    def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
-        random_state = randomness.save() if self._draws else None
-        binding = self._bindings(tensors) if self._bindings else None
-        outputs = at(self.forward, binding)(tensors, numbers)
-        before = {n: run.real_data(tensors[n]) if copy is None else outputs[copy] for n, copy in self._overwritten}
-        call = RepeatableCall(self.trace, self.pending, tensors, before, numbers, random_state)
+    def with_history(
+        self, tensors: Sequence[torch.Tensor], outputs: list[Any], call: _Call, binding: Binding | None
+    ) -> list[Any]:
+        """The results among the program's `outputs`, with autograd nodes that lead back to its inputs."""
         pending, results = self.pending, outputs[: len(self.pending.outputs)]
         carriers = {edge: tensors[position] for edge, position in pending.leaves.items()}
 
@@ -123,14 +127,49 @@ class DifferentiableProgram:
 
         with torch.enable_grad():
             for node in self._nodes:
-                inputs = list(map(carrier, node.piece.inputs)) or [ANCHOR]
-                made = _CompiledBackward.apply((node, call, binding, outputs), *inputs)
+                if isinstance(node, PythonPiece):
+                    made = node.apply(carrier, results, partial(_placeholder, binding=binding))
+                else:
+                    inputs = list(map(carrier, node.piece.inputs)) or [ANCHOR]
+                    made = _CompiledBackward.apply((node, call, binding, outputs), *inputs)
                 carriers.update(zip(node.piece.outputs, made, strict=True))
             for edge, position in pending.results.items():
                 results[position] = carrier(edge)
         for position, live in pending.live_behind.items():
             results[position] = with_spent_history(results[position], [results[each] for each in (position, *live)])
-        return results[: len(self.trace.outputs)]
+        return results
+
+
+class DifferentiableProgram(_Differentiable):
+    pending: PendingForward
+
+    def __init__(self, trace: Trace, lowered: Lowered, compiler: Compiler, channels_last: bool) -> None:
+        super().__init__(trace, lowered, compiler, {} if channels_last else None)
+        self._draws = any(isinstance(node, Op) and schema.draws_random_numbers(node.op) for node in self.graph.nodes)
+        last = {id(output): position for position, output in enumerate(self.pending.outputs)}  # one may come twice
+        self._positions = [last[id(output)] for output in self.pending.outputs[: len(trace.outputs)]]
+        self.kernels, self.library_calls = self.forward.kernels, self.forward.library_calls
+
+    @property
+    def timings(self) -> list[Timing]:
+        return timings_of(*self.programs())
+
+    def describe(self) -> str:
+        return "\n\nbackward:\n".join(program.describe() for program in self.programs())
+
+    def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
+        random_state = randomness.save() if self._draws else None
+        binding = self.bindings(tensors) if self.bindings else None
+        outputs = at(self.forward, binding)(tensors, numbers)
+        before = {n: run.real_data(tensors[n]) if copy is None else outputs[copy] for n, copy in self._overwritten}
+        if any(tensors[n].grad_fn for n in before):  # its caller is about to give it a new history
+            with torch.enable_grad():
+                tensors = [
+                    tensor_state.writable_alias(t) if n in before and t.grad_fn else t for n, t in enumerate(tensors)
+                ]
+        call = RepeatableCall(self.trace, self.pending, tensors, before, numbers, random_state)
+        results = self.with_history(tensors, outputs, call, binding)
+        return [results[position] for position in self._positions]
 
 
 def _sized(sizes: tuple[int, ...], binding: Binding | None) -> tuple[int, ...]:
@@ -163,15 +202,24 @@ def _returning(lowered: Lowered, extras: Sequence[Value], as_is: set[Value]) -> 
     return Lowered(graph, interface, signature=lowered.signature)
 
 
+class _Variant(NamedTuple):
+    """What one compiled backward of a piece is for."""
+
+    orders: tuple[_Order | None, ...]  # None for a gradient that is not defined
+    autocast: Any
+    tracked: tuple[bool, ...] | None = None  # under `create_graph=True`, which gradients require grad
+    wanted: tuple[bool, ...] = ()  # and which of the piece's inputs the caller has a use for
+
+
 class _PieceBackward:
     """The backward of one piece, compiled when it is first needed."""
 
-    def __init__(self, owner: DifferentiableProgram, piece: Piece, saved: list[Value], places: list[int]) -> None:
+    def __init__(self, owner: _Differentiable, piece: Piece, saved: list[Value], places: list[int]) -> None:
         self.owner = owner
         self.piece = piece
         self.saved = saved
         self.places = places
-        self.programs: dict[tuple[tuple[_Order | None, ...], Any], Program | None] = {}
+        self.programs: dict[_Variant, Any] = {}  # a `Program`, a `_Differentiable`, or None if it can't be compiled
         self._types = [owner.pending.tangent_type(edge) for edge in piece.outputs]
 
     def results(self, outputs: list[Any], binding: Binding | None) -> tuple[torch.Tensor, ...]:
@@ -181,13 +229,7 @@ class _PieceBackward:
             for edge, kind in zip(self.piece.outputs, self._types, strict=True)
         )
 
-    def run(
-        self,
-        saved: Sequence[torch.Tensor],
-        tangents: Sequence[torch.Tensor | None],
-        numbers: Sequence[Number],
-        binding: Binding | None,
-    ) -> list[Any] | None:
+    def run(self, ctx: Any, saved: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor | None]) -> list[Any] | None:
         """None if it takes eager to run this backward."""
         defined = [tangent for tangent in tangents if tangent is not None]
         if not defined:  # DDP sends these to the results that the loss didn't use
@@ -196,24 +238,45 @@ class _PieceBackward:
             return None
         defined = [each if _is_dense(each) else each.contiguous() for each in defined]
         orders = map(_order, defined)
-        key = tuple(None if tangent is None else next(orders) for tangent in tangents), current_mode().autocast
-        with self.owner.lock:
-            if key not in self.programs and len(self.programs) < _MOST_BACKWARDS:
-                self.programs[key] = self._compile(*key)
-        program = self.programs.get(key)
+        key = _Variant(tuple(None if each is None else next(orders) for each in tangents), current_mode().autocast)
+        if torch.is_grad_enabled():
+            if ctx.call is None or not _still_lead_to(ctx.inputs, ctx.next_functions):
+                return None
+            wanted = [torch_private.is_wanted(node) for node, _ in ctx.next_functions[: len(self.piece.inputs)]]
+            key = key._replace(tracked=tuple(map(history.is_differentiable, tangents)), wanted=tuple(wanted))
+        if key not in self.programs:
+            with self.owner.pending.lock:
+                if key not in self.programs and len(self.programs) < _MOST_BACKWARDS:
+                    self.programs[key] = self._compile(key)
+        if (program := self.programs.get(key)) is None:
+            return None
         try:
-            return None if program is None else at(program, binding)([*defined, *saved], numbers)
+            if key.tracked is None:
+                return at(program, ctx.binding)([*defined, *saved], ctx.numbers)
+            return self._run_differentiably(program, ctx, [*defined, *saved], tangents)
         except Rerun:
             return None
 
-    def _compile(self, orders: Sequence[_Order | None], autocast: Any) -> Program | None:
-        owner = self.owner
+    def _run_differentiably(
+        self, program: _Differentiable, ctx: Any, given: list[torch.Tensor], tangents: Any
+    ) -> list[Any]:
+        binding = program.bindings(ctx.call.tensors) if program.bindings else None  # it may assume more of the sizes
+        outputs = at(program.forward, binding)(given, ctx.numbers)
+        call = RepeatableBackward(ctx.call, self.piece, tangents, program.pending)
+        return program.with_history([*given, *ctx.inputs], outputs, call, binding)
+
+    def _compile(self, variant: _Variant) -> Any:
+        owner, tracked = self.owner, variant.tracked or [False] * len(self._types)
         tangents: list[TensorType | None] = [
-            None if each is None else replace(kind, strides=layout.dense_strides(kind.shape, each))
-            for kind, each in zip(self._types, orders, strict=True)
+            None
+            if order is None
+            else replace(kind, strides=layout.dense_strides(kind.shape, order), requires_grad=grad)
+            for kind, order, grad in zip(self._types, variant.orders, tracked, strict=True)
         ]
         try:
-            graph, interface = owner.pending.lower(self.piece, tangents, self.saved, autocast)
+            if variant.tracked is not None:
+                return self._compile_differentiably(variant, tangents)
+            graph, interface = owner.pending.lower(self.piece, tangents, self.saved, variant.autocast)
             graph, _ = partition.recompute(owner.graph, owner.lay_out(graph), set(self.saved))
             guarded = owner.signature.guards if owner.signature else ()
             if (owner.pending.pinned, owner.pending.assumptions()) != (owner.pinned, guarded):
@@ -224,6 +287,23 @@ class _PieceBackward:
         except Exception as fault:
             owner.warn_of_repeat(describe_fault(fault))
             return None
+
+    def _compile_differentiably(self, variant: _Variant, tangents: Sequence[TensorType | None]) -> Any:
+        owner = self.owner
+        graph, interface, pending = owner.pending.lower_differentiably(
+            self.piece, variant.wanted, tangents, self.saved, variant.autocast
+        )
+        # The next backward may read any of the forward's values that this one could.
+        graph = replace(graph, nodes=(*partition.derivable(owner.graph, self.saved), *graph.nodes))
+        lowered = Lowered(graph, interface, pending=pending, signature=owner.signature)
+        program = _Differentiable(owner.trace, lowered, owner.compiler, owner.moved)
+        return program if program.pinned == owner.pinned else None
+
+
+def _still_lead_to(tensors: Sequence[torch.Tensor], edges: Sequence[Edge]) -> bool:
+    """A write in place gives a tensor another edge."""
+    pairs = zip(tensors, edges, strict=True)
+    return all(tensor.requires_grad and history.edge_of(tensor) == edge for tensor, edge in pairs)
 
 
 def _order(tensor: torch.Tensor) -> _Order:
@@ -239,10 +319,10 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 class _CompiledBackward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, state: tuple[_PieceBackward, RepeatableCall, Binding | None, list[Any]], *inputs: torch.Tensor
+        ctx: Any, state: tuple[_PieceBackward, _Call, Binding | None, list[Any]], *inputs: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         ctx.piece, ctx.call, ctx.binding, outputs = state
-        ctx.numbers = ctx.call.numbers
+        ctx.numbers, ctx.inputs = ctx.call.numbers, inputs
         saved = [outputs[place].detach() for place in ctx.piece.places]
         ctx.strides = [tensor.stride() for tensor in saved]
         ctx.set_materialize_grads(False)
@@ -254,17 +334,15 @@ class _CompiledBackward(torch.autograd.Function):
     def backward(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         piece, call = ctx.piece, ctx.call
         saved = ctx.saved_tensors if piece.saved else ()  # as in eager, a node that saved nothing can run twice
-        if not torch_private.backward_keeps_graph():
-            ctx.call = None
         as_saved = ctx.strides == [tensor.stride() for tensor in saved]  # saved-tensor hooks can change them
-        compiled = as_saved and not torch.is_grad_enabled()
-        grads = piece.run(saved, tangents, ctx.numbers, ctx.binding) if compiled else None
+        grads = piece.run(ctx, saved, tangents) if as_saved else None
+        if not torch_private.backward_keeps_graph():
+            ctx.call = ctx.inputs = None
         if grads is None:
             if call is None:
                 raise RuntimeError(
                     "Trying to backward through the graph a second time: pass retain_graph=True to the first call"
                 )
-            unfit = "no compiled backward fits these gradients and saved tensors"
-            piece.owner.warn_of_repeat("it is given create_graph=True" if torch.is_grad_enabled() else unfit)
-            grads = call.backward(piece.piece, tangents)
+            piece.owner.warn_of_repeat("no compiled backward fits these gradients and saved tensors")
+            grads = history.backward_through(call.repeat(piece.piece), tangents, torch.is_grad_enabled())
         return None, *(grads or [None])

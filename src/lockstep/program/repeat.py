@@ -1,4 +1,4 @@
-"""Runs a compiled forward again in eager, for a backward that compiled code can't do, such as `create_graph=True`."""
+"""Runs a compiled forward again in eager, for a backward that compiled code can't do, such as one under `vmap`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from lockstep.graph import randomness
 from lockstep.lower import history
 from lockstep.lower.history import Edge, Piece
 from lockstep.lower.pairs import as_real
-from lockstep.lower.pending import PendingBackward
+from lockstep.lower.pending import PendingBackward, PendingForward
 from lockstep.trace.ir import Call, Number, Trace
 
 
@@ -24,7 +24,7 @@ class RepeatableCall:
     def __init__(
         self,
         trace: Trace,
-        pending: PendingBackward,
+        pending: PendingForward,
         tensors: Sequence[torch.Tensor],
         before: Mapping[int, torch.Tensor],
         numbers: Sequence[Number],
@@ -42,13 +42,13 @@ class RepeatableCall:
         kept = [tensor for position, tensor in enumerate(self.tensors) if position not in self.before]
         return [torch_private.version_of(tensor) for tensor in kept if not tensor.is_inference()]
 
-    def backward(self, piece: Piece, tangents: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+    def repeat(self, piece: Piece) -> Piece:
+        """The same piece, in an autograd graph that eager has made."""
         if self._versions() != self.versions:
             raise RuntimeError(
                 "This backward has to repeat a compiled forward in eager, and can't, because one of its inputs has "
                 "since been modified in place. Run that forward under lockstep.disable."
             )
-        create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), randomness.preserved():
             randomness.restore(self.random_state)
             tensors = [self._as_it_was(position) for position in range(len(self.tensors))]
@@ -59,8 +59,7 @@ class RepeatableCall:
         def real(edge: Edge) -> Edge:
             return leaves.get(edge) or replay.edges[self.pending.names[edge]]
 
-        repeated = Piece(tuple(map(real, piece.inputs)), tuple(map(real, piece.outputs)))
-        return history.backward_through(repeated, tangents, create_graph)
+        return Piece(tuple(map(real, piece.inputs)), tuple(map(real, piece.outputs)))
 
     def _as_it_was(self, position: int) -> torch.Tensor:
         """An input with an edge of its own, so that gradients can stop at it, and its own memory if it is written."""
@@ -71,6 +70,32 @@ class RepeatableCall:
         values = as_real(copy.data)
         values.copy_(self.before[position].as_strided(values.shape, as_real(tensor).stride()))
         return copy
+
+
+class RepeatableBackward:
+    """A compiled backward that was given `create_graph=True`. `pending` has its history."""
+
+    def __init__(
+        self,
+        call: RepeatableCall | RepeatableBackward,
+        piece: Piece,
+        tangents: Sequence[torch.Tensor | None],
+        pending: PendingBackward,
+    ) -> None:
+        self.call, self.piece, self.tangents, self.pending = call, piece, tangents, pending
+        self.tensors: list[torch.Tensor] = call.tensors
+        self.numbers: list[Number] = call.numbers
+
+    def repeat(self, piece: Piece) -> Piece:
+        first, leaves, results = self.call.repeat(self.piece), self.pending.leaves, self.pending.results
+        with torch.enable_grad():
+            tangents = [None if each is None else each.view_as(each) for each in self.tangents]
+            grads: Any = history.backward_through(first, tangents, create_graph=True)
+        ends = [*map(history.edge_of, filter(history.is_differentiable, tangents)), *first.inputs]
+        real = dict(zip(leaves, ends, strict=True))
+        return Piece(
+            tuple(real[e] for e in piece.inputs), tuple(history.edge_of(grads[results[e]]) for e in piece.outputs)
+        )
 
 
 class _ConfinedReplay(history.LoggingReplay):

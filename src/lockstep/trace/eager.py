@@ -9,7 +9,7 @@ import torch
 
 from lockstep import torch_private
 from lockstep.errors import Misfit, Rerun
-from lockstep.trace.ir import Call, Number, NumberVar, TensorVar, Trace, variables_in
+from lockstep.trace.ir import Call, Handle, Number, NumberVar, TensorVar, Trace, mentioned, variables_in, walk
 from lockstep.trace.replay import Replay
 from lockstep.trace.text import format_trace
 
@@ -22,8 +22,8 @@ class EagerProgram:
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.library_calls = sum(isinstance(node, Call) for node in trace.nodes)
-        self._writers = {node for node in trace.nodes if isinstance(node, Call) and _may_write(node)}
+        self.library_calls = sum(isinstance(node, Call) for node in walk(trace.nodes))
+        self._writers = {node for node in walk(trace.nodes) if isinstance(node, Call) and _may_write(node)}
         self._last_uses = _last_uses(trace)
         self._varying = _varying(trace)
 
@@ -57,10 +57,13 @@ def _tensors_in(template: Any) -> Iterator[TensorVar]:
 def _varying(trace: Trace) -> set[TensorVar]:
     """The tensors whose shapes may follow those of the varying inputs."""
     varying = set(trace.varying)
-    for node in trace.nodes if varying else ():
+    regions = [region for node in walk(trace.nodes) if varying and isinstance(node, Call) for region in node.regions]
+    varying.update(_tensors_in([region.parameters for region in regions]))
+    for node in walk(trace.nodes) if varying else ():
         if isinstance(node, Call):
             used = variables_in((node.args, tuple(node.kwargs.values())))
-            if any(var in varying or isinstance(var, NumberVar) for var in used):
+            hidden = node.regions or any(isinstance(arg, Handle) for arg in node.args)
+            if hidden or any(var in varying or isinstance(var, NumberVar) for var in used):
                 varying.update(_tensors_in(node.result))
     return varying
 
@@ -68,9 +71,8 @@ def _varying(trace: Trace) -> set[TensorVar]:
 def _last_uses(trace: Trace) -> dict[Any, list[TensorVar]]:
     """The intermediates to let go after each node, so that a replay needs no more memory than eager."""
     last: dict[Any, Any] = {}
-    for node in trace.nodes:
-        used = (node.args, tuple(node.kwargs.values()), node.result) if isinstance(node, Call) else ()
-        last.update(dict.fromkeys(_tensors_in((used, getattr(node, "tensor", None))), node))
+    for node in walk(trace.nodes):
+        last.update((var, node) for var in mentioned(node) if isinstance(var, TensorVar))
     kept, dying = {*trace.tensors, *trace.outputs}, {}  # type: ignore[var-annotated]
     for var, node in last.items():
         if var not in kept:
@@ -118,7 +120,7 @@ class _UndoableReplay(Replay):
         super().bind(template, value)
 
     def _save(self, written: torch.Tensor) -> None:
-        for tensor in self.unsaved.pop(torch_private.storage_id(written), ()):
+        for tensor in self.unsaved.pop(torch_private.storage_id(torch_private.unwrapped(written)), ()):
             version = None if tensor.is_inference() else torch_private.version_of(tensor)
             self.saved.append((tensor, _span(tensor).clone(), version))
 

@@ -1,6 +1,9 @@
 """What capture hands to a backend, and what it gets back.
 
-A trace is straight-line code over tensors and run-time numbers. Running its nodes in order on real inputs has every
+A trace is straight-line code over tensors and run-time numbers. Where torch calls back into Python, as backward does
+for a hook, the code that ran is a region nested in that call.
+
+Running its nodes in order on real inputs has every
 effect that the recorded code had on tensors: writes in place, `.grad`, the random stream. Effects on other Python
 objects are capture's own business.
 """
@@ -49,18 +52,32 @@ class NumberVar:
     example: Number
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Handle:
+    """An object that the trace only passes from one call to another, such as a custom Function's `ctx`."""
+
+    id: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Callback:
+    """A Python function that is handed to torch. Each time that torch calls it, it runs the next `Region`."""
+
+    id: int
+
+
 Var = TensorVar | NumberVar
 
 
-def variables_in(template: Any) -> Iterator[Any]:
+def variables_in(template: Any, kinds: Any = Var) -> Iterator[Any]:
     """The variables in a node's arguments or result."""
-    if isinstance(template, TensorVar | NumberVar):
+    if isinstance(template, kinds):
         yield template
     elif isinstance(template, slice):
-        yield from variables_in((template.start, template.stop, template.step))
+        yield from variables_in((template.start, template.stop, template.step), kinds)
     elif isinstance(template, tuple | list):
         for part in template:
-            yield from variables_in(part)
+            yield from variables_in(part, kinds)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,10 +92,10 @@ class Mode:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Call:
-    """A call to one of torch's native functions, or to one of `trace.tensor_state`.
+    """A call to one of torch's native functions, or to one of `trace.tensor_state` or `trace.callbacks`.
 
-    `args`, `kwargs` and `result` nest variables and constants in tuples, lists and slices. In `result`, anything
-    but a variable is ignored.
+    `args`, `kwargs` and `result` nest variables, handles, callbacks and constants in tuples, lists and slices. In
+    `result`, anything but a variable or a handle is ignored. `regions` are the callbacks that run during it, in order.
     """
 
     target: Callable[..., Any]
@@ -87,6 +104,19 @@ class Call:
     result: Any
     mode: Mode
     where: Location
+    regions: tuple[Region, ...] = ()
+    stopped: bool = False  # by checkpointing, which raises an exception once it has recomputed all that it needs
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Region:
+    """One run of a callback. Its nodes may use any variable defined so far, and later nodes may use theirs."""
+
+    callback: Callback
+    parameters: tuple[Any, ...]
+    nodes: tuple[Node, ...]
+    result: Any
+    stopped: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -134,6 +164,30 @@ class Check:
 Node = Call | Item | Query | Arithmetic | Check
 
 
+def walk(nodes: Sequence[Node]) -> Iterator[Node]:
+    """The nodes and those of their regions, in the order in which they finish."""
+    for node in nodes:
+        if isinstance(node, Call):
+            for region in node.regions:
+                yield from walk(region.nodes)
+        yield node
+
+
+def mentioned(node: Node) -> Iterator[Var | Handle]:
+    """What a node reads, and for a call, also what it defines. The nodes of its regions are left out."""
+    match node:
+        case Call():
+            at_edges = [(region.parameters, region.result) for region in node.regions]
+            parts: Any = node.args, tuple(node.kwargs.values()), node.result, at_edges
+        case Item() | Query():
+            parts = node.tensor
+        case Arithmetic():
+            parts = node.args
+        case Check():
+            parts = node.number
+    return variables_in(parts, Var | Handle)
+
+
 @dataclass(frozen=True, slots=True)
 class Job:
     """The trace runs on one rank of a distributed job, so a collective in flight may be writing beside its inputs."""
@@ -152,6 +206,10 @@ class Trace:
     `varying` gives the dims of inputs whose sizes may differ from their types. The strides of those inputs are free
     too. A program raises `Misfit` for sizes or strides that it was not compiled for.
 
+    A `Handle` among the outputs is the `ctx` of a custom Function whose backward comes after the trace. A program
+    gives None for it if no result leads to that Function. The `repeatable` callbacks are checkpointed functions whose
+    backward comes after it: each runs its first region again when it is called for a recomputation.
+
     `grad_dtypes` gives the `grad_dtype` of the inputs for which it is not their own dtype.
     """
 
@@ -159,11 +217,12 @@ class Trace:
     numbers: tuple[NumberVar, ...]
     grads: Mapping[TensorVar, TensorVar | None]
     nodes: tuple[Node, ...]
-    outputs: tuple[Var, ...]
+    outputs: tuple[Var | Handle, ...]
     varying: Mapping[TensorVar, tuple[int, ...]] = field(default_factory=dict)
     job: Job | None = None
     grad_dtypes: Mapping[TensorVar, torch.dtype | None] = field(default_factory=dict)
     name_of_input: Callable[[int], str] = field(default="input {}".format, compare=False)  # for messages
+    repeatable: tuple[Callback, ...] = ()
 
 
 class Timing(NamedTuple):

@@ -3,24 +3,46 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lockstep.trace.ir import Arithmetic, Call, Check, Item, Mode, Node, NumberVar, Query, TensorVar, Trace
+from lockstep.trace.ir import (
+    Arithmetic,
+    Call,
+    Callback,
+    Check,
+    Handle,
+    Item,
+    Mode,
+    Node,
+    NumberVar,
+    Query,
+    TensorVar,
+    Trace,
+)
 
 
 def format_trace(trace: Trace) -> str:
     lines = [f"input {_typed(var)}" for var in (*trace.tensors, *trace.numbers)]
     lines += [f"given {_show(leaf)}.grad is {_show(grad)}" for leaf, grad in trace.grads.items()]
     lines += [f"dims {list(dims)} of {_show(var)} vary" for var, dims in trace.varying.items()]
-    mode, where = Mode(grad=True), None
-    for node in trace.nodes:
+    lines += _format_nodes(trace.nodes, Mode(grad=True))
+    return "\n".join([*lines, f"return {', '.join(map(_show, trace.outputs))}".rstrip()])
+
+
+def _format_nodes(nodes: Sequence[Node], mode: Mode) -> Iterator[str]:
+    where = None
+    for node in nodes:
         if isinstance(node, Call) and node.mode != mode:
             mode = node.mode
-            lines.append(f"mode {_format_mode(mode)}")
+            yield f"mode {_format_mode(mode)}"
         comment = "" if node.where == where else f"  # {os.path.basename(node.where.file)}:{node.where.line}"
         where = node.where
-        lines.append(_format_node(node) + comment)
-    return "\n".join([*lines, f"return {', '.join(map(_show, trace.outputs))}".rstrip()])
+        yield _format_node(node) + comment
+        for region in node.regions if isinstance(node, Call) else ():
+            yield f"  {_show(region.callback)}({', '.join(map(_typed, region.parameters))}):"
+            yield from (f"    {line}" for line in _format_nodes(region.nodes, mode))
+            yield "    stop" if region.stopped else f"    return {_show(region.result)}"
 
 
 def _format_node(node: Node) -> str:
@@ -59,6 +81,10 @@ def _show(template: Any) -> str:
             return f"t{template.id}"
         case NumberVar():
             return f"n{template.id}"
+        case Handle():
+            return f"h{template.id}"
+        case Callback():
+            return f"callback{template.id}"
         case list():
             return f"[{', '.join(map(_show, template))}]"
         case tuple():

@@ -83,6 +83,7 @@ class Machine:
         self.frames = frames
         self.result: Any = None
         self.error: BaseException | None = None
+        self.floor = 0  # the number of frames that wait for native code to return, during `call_back`
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
         return call_natively(self.frames, function, args, kwargs)
@@ -95,7 +96,7 @@ class Machine:
             if too_deep(self.frames):
                 raise Raised(RecursionError("maximum recursion depth exceeded"))
             self.frames.append(result.frame)
-        elif self.frames:
+        elif len(self.frames) > self.floor:
             self.frames[-1].stack.append(result)
         else:
             self.result = result
@@ -113,12 +114,26 @@ class Machine:
             except Raised as raised:
                 self.throw(raised.error)
 
+    def call_back(self, function: Any, args: Sequence[Any]) -> Any:
+        """Run a function to its end on behalf of native code that the innermost frame has called."""
+        outer, self.floor = self.floor, len(self.frames)
+        try:
+            try:
+                self.apply(function, args)
+            except Raised as raised:
+                self.throw(raised.error)
+            self.run(self.floor)
+            return self.outcome()
+        finally:
+            del self.frames[self.floor :]
+            self.floor, self.result = outer, None
+
     def throw(self, error: BaseException, again: bool = False) -> None:
         """Raise `error` at the current operation. `again` is for one that the frame has already seen."""
         frames = self.frames
         if not again and error.__context__ is None and (context := handled_exception(frames)) not in (None, error):
             self.set_context(error, context)
-        while frames:
+        while len(frames) > self.floor:
             frame = frames[-1]
             pc, stack = max(frame.pc - 1, 0), frame.stack
             if isinstance(error, StopIteration) and pc in frame.code.stops:

@@ -35,7 +35,7 @@ from lockstep.capture.pure import derive, query
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import FINDERS, Break, Rule, methods, rule
 from lockstep.capture.rules.calls import call_special
-from lockstep.capture.values import c_function, type_slot
+from lockstep.capture.values import TYPE_EXPRESSIONS, c_function, type_slot
 
 FIELD_RULES: dict[type, tuple[Rule, Rule]] = {}
 """For a C type whose attributes are more than stored values, how to get and how to set them."""
@@ -399,6 +399,8 @@ def _abstract_check(rec: Recording, check: Any, cls: type, obj: Any) -> bool:
         if lookup(rec, type(obj), "__class__") is not _CLASS and type(obj) is not Generator:
             raise Break(f"a {type(obj).__name__} overrides __class__")
         obj = obj.__class__
+    if id(obj) in rec.heap.new_classes:  # it adds no special method to its base
+        obj = obj.__base__
     return query(rec, _abc._abc_subclasscheck, cls, obj)
 
 
@@ -421,4 +423,4 @@ def _get_state(rec: Recording, _: Any, obj: Any) -> Any:
     return rec.call(dict.copy, (namespace,)) or None
 
 
-rule(type.__repr__, *methods(type, "__or__ __ror__"))(derive)
+rule(type.__repr__, *TYPE_EXPRESSIONS, *methods((type, *TYPE_EXPRESSIONS), "__or__ __ror__"))(derive)

@@ -2,14 +2,19 @@
 
 from lockstep.capture.tensors import (  # noqa: F401
     autograd,
+    checkpoints,
     counts,
     data,
     distributed,
     first_step,
+    functions,
+    hooks,
     library,
     modes,
     operations,
+    overrides,
     shards,
     sizes,
+    transforms,
 )
 from lockstep.capture.tensors.recording import TensorRecording as TensorRecording

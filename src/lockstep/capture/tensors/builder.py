@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
 import torch
 
+from lockstep import torch_private
 from lockstep.capture.attempt import Attempt
 from lockstep.capture.effects import EffectLog
 from lockstep.capture.expressions import Ref
 from lockstep.capture.interpreter.machine import call_for_program
-from lockstep.capture.policy import Kind
+from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.registry import Break
 from lockstep.capture.tensors.inputs import Inputs
 from lockstep.capture.tensors.thread_state import ThreadState
 from lockstep.capture.values import Symbols
 from lockstep.errors import Location
+from lockstep.trace import tensor_state
 from lockstep.trace.ir import (
     Arithmetic,
     Call,
+    Callback,
     Check,
+    Handle,
     Item,
+    Mode,
     Node,
     NumberVar,
     Query,
+    Region,
     TensorType,
     TensorVar,
     Var,
@@ -45,7 +52,8 @@ class TraceBuilder:
         self._thread, self._inputs = thread, inputs
         self.nodes: list[Node] = []
         self.numbers: dict[NumberVar, Ref] = {}  # those that are inputs
-        self.outputs: list[Var] = []
+        self.outputs: list[Var | Handle] = []
+        self.repeatable: list[Callback] = []
         self.sizes: set[NumberVar] = set()  # computed only from sizes and constants
         self.varying_tensors: set[TensorVar] = set()  # inputs whose sizes vary, and what may take its shape from them
         self.answers: dict[TensorVar, dict[tuple[Any, ...], Any]] = {}  # to the queries made so far
@@ -54,8 +62,12 @@ class TraceBuilder:
         self.as_size: dict[int, NumberVar | float] = {}  # the same, where it is used as a size
         self.recipes: dict[NumberVar, tuple[Any, Any]] = {}  # for numbers computed from sizes and numbers from outside
         self.variables: dict[int, TensorVar] = {}
+        self.handles: dict[int, tuple[Handle, Hint]] = {}  # each with the hint to break where it was made
+        self.regions: list[Region] | None = None  # those of the call that is being made, if one is
+        self.dirty_views: set[int] = set()  # each `ctx` that has marked a view as dirty, which hides it from lowering
+        self.size = 0
         self._ids = count()
-        self._watchers: dict[int, weakref.ref[torch.Tensor]] = {}
+        self._watchers: dict[int, weakref.ref[Any]] = {}
 
     def here(self) -> Location:
         return self._attempt.where() or _NOWHERE
@@ -82,21 +94,60 @@ class TraceBuilder:
             self._watchers[key] = weakref.ref(tensor, lambda _: variables.pop(key, None))
         return variables[key]
 
+    def handle(self, obj: Any, hint: Hint) -> Handle:
+        key, handles = id(obj), self.handles
+        if key not in handles:
+            handles[key] = Handle(next(self._ids)), hint
+            self._watchers[key] = weakref.ref(obj, lambda _: handles.pop(key, None))
+        return handles[key][0]
+
+    def has_live_views(self, tensor: torch.Tensor) -> bool:
+        """Whether the recorded code still holds a tensor that it made on the same memory."""
+        made = (watcher() for key, watcher in self._watchers.items() if key in self.variables)
+        return any(
+            each is not None and torch_private.shares_storage(torch_private.unwrapped(each), tensor) for each in made
+        )
+
+    def write_through_alias(self, var: TensorVar) -> None:
+        """Make an input's variable stand for an alias of it, so that the program leaves the real history alone."""
+        self._inputs.rename(var, entry := TensorVar(next(self._ids), var.type))
+        self.nodes.insert(0, Call(tensor_state.writable_alias, (entry,), {}, var, Mode(grad=True), self.nodes[0].where))
+
+    def new_callback(self) -> Callback:
+        return Callback(next(self._ids))
+
+    def may_vary(self, template: Any) -> None:
+        """For tensors that native code hands over, whose shapes may follow those of any tensor so far."""
+        if self.varying_tensors:
+            inputs = self._inputs.variables
+            self.varying_tensors.update(var for var in variables_in(template) if var.type.shape and var not in inputs)
+
     def varies(self, tensor: torch.Tensor) -> bool:
         return self.variable(tensor) in self.varying_tensors
 
-    def add_call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def add_call(
+        self,
+        target: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        regions: Sequence[Region] = (),
+        stopped: bool = False,
+    ) -> None:
         self._attempt.policy.uses_tensors.update([frame.code for frame in self._attempt.frames])
         while self._effects.last_outputs:
             self._effects.last_outputs.pop().ends_segment = False
-        self.nodes.append(Call(target, args, kwargs, result, self._thread.mode(), self.here()))
+        self.nodes.append(Call(target, args, kwargs, result, self._thread.mode(), self.here(), tuple(regions), stopped))
+        self.size += 1
+        if regions or (args and type(args[0]) is Handle):
+            self.may_vary(result)
         if self.varying_tensors:
             used = list(variables_in((args, tuple(kwargs.values()))))
             sized = not takes_runtime_numbers(target) and not self.sizes.isdisjoint(used)
             if sized or not self.varying_tensors.isdisjoint(used):
                 made = variables_in(result)
                 self.varying_tensors.update(var for var in made if var.type.shape and var not in used)
-        if len(self.nodes) > MOST_NODES:
+        if self.size > MOST_NODES:
             self._attempt.abandon(f"it makes over {MOST_NODES} torch calls in a row")
 
     def new_number(self, example: Any) -> NumberVar:

@@ -36,9 +36,9 @@ _LONGEST_LIST = 256
 
 
 def _item(rec: TensorRecording, method: Any, tensor: torch.Tensor) -> Any:
-    return (
-        rec.trace.item(tensor) if rec.pin(count_elements(rec, None, tensor)) == 1 else rec.native(method, tensor)
-    )  # which raises
+    if rec.pin(count_elements(rec, None, tensor)) != 1:
+        return rec.native(method, tensor)  # which raises
+    return rec.trace.item(tensor)
 
 
 rule(torch.Tensor.item)(_item)

@@ -16,8 +16,7 @@ from lockstep.capture.pure import derive, query
 from lockstep.capture.registry import FINDERS, Break, Rule, rule
 from lockstep.capture.rules.calls import call_function
 from lockstep.capture.tensors import job
-from lockstep.capture.tensors.custom import obstacle_to_tracing
-from lockstep.capture.tensors.operations import operation
+from lockstep.capture.tensors.custom import custom_operator
 from lockstep.capture.tensors.recording import TensorRecording
 
 rule(dist.is_available)(derive)
@@ -49,9 +48,7 @@ def _shard(rec: TensorRecording, _: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _foreign_operator(rec: TensorRecording, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     if rec.job is not None:
         raise Break(f"{op} is not one of ATen's operators, and in a distributed job it might communicate")
-    if obstacle := obstacle_to_tracing(op):
-        raise Break(f"{op} {obstacle}")
-    return operation(rec, op, *args, **kwargs)
+    return custom_operator(rec, op, *args, **kwargs)
 
 
 def _distributed_rule(function: Any) -> Rule | None:

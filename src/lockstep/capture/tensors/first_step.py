@@ -50,7 +50,7 @@ def _init_group(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: An
         fresh, lists = _unseen_without_state(rec, state, fetch(rec, group, "params")), len(args) + len(kwargs) - 2
         if fresh and (made := _initial_state(function, optimizer, group | {"params": fresh}, lists)):
             state.update(made)
-            rec.attempt.new_hints.append(hint)
+            rec.attempt.new_hints[hint] = ""
     return call_function(rec, function, *args, **kwargs)
 
 

@@ -18,7 +18,7 @@ from lockstep.capture.segment import BreakInfo
 from lockstep.errors import Location, Unsupported, describe_fault
 from lockstep.torch_private import is_ordinary
 from lockstep.trace.eager import EagerProgram
-from lockstep.trace.ir import Backend, Call, Check, NumberVar, Program, TensorType, Trace
+from lockstep.trace.ir import Backend, Call, Check, NumberVar, Program, TensorType, Trace, walk
 from lockstep.trace.text import format_trace
 
 _MOST_CALLS_AVOIDED = 200  # beyond this, a break for each call is worse than running the segment eagerly
@@ -132,12 +132,11 @@ class TraceGraph:
         self.backend = backend
         self.numbers = numbers
         self.ranges = ranges
-        self.size = len(trace.nodes)
-        self.checks = [(n.where, n.number.id, n.number.example) for n in trace.nodes if isinstance(n, Check)]
-        self.branches = [
-            (n.where, n.number.example) for n in trace.nodes if isinstance(n, Check) and n.number not in sizes
-        ]
-        leaves = any(isinstance(node, Call) and not node.mode.inference for node in trace.nodes)
+        nodes = list(walk(trace.nodes))
+        self.size = len(nodes)
+        self.checks = [(n.where, n.number.id, n.number.example) for n in nodes if isinstance(n, Check)]
+        self.branches = [(n.where, n.number.example) for n in nodes if isinstance(n, Check) and n.number not in sizes]
+        leaves = any(isinstance(node, Call) and not node.mode.inference for node in nodes)
         self.leaves_inference_mode = leaves and began_in_inference_mode
         self.kernels = self.library_calls = 0
         self.avoidable: Location | None = None
@@ -151,7 +150,9 @@ class TraceGraph:
             program = self.backend(self.trace)
         except Unsupported as refusal:
             self.fallback = BreakInfo(refusal.where or self.trace.nodes[0].where, refusal.reason)
-            on_the_line = [node for node in self.trace.nodes if isinstance(node, Call) and node.where == refusal.where]
+            on_the_line = [
+                node for node in walk(self.trace.nodes) if isinstance(node, Call) and node.where == refusal.where
+            ]
             if 0 < len(on_the_line) <= _MOST_CALLS_AVOIDED:
                 self.avoidable = refusal.where
             program = EagerProgram(self.trace)

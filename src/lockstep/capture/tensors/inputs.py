@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,10 @@ class Inputs:
         self.bare: dict[int, Ref] = {}  # these must have no attributes
         self._versions: dict[TensorVar, int] = {}  # on entry
 
+    @property
+    def variables(self) -> Container[TensorVar]:
+        return self._versions
+
     def add(self, tensor: torch.Tensor, number: int) -> TensorVar:
         ref = self._guards.outside.get(id(tensor))
         if type(tensor) not in TENSORS:
@@ -56,6 +60,20 @@ class Inputs:
         if not tensor.is_leaf:
             self.earlier_nodes.add(tensor.grad_fn)
         return var
+
+    def rename(self, old: TensorVar, new: TensorVar) -> None:
+        self.entries = [(tensor, new if var is old else var, leaf) for tensor, var, leaf in self.entries]
+        self._versions[new] = self._versions.pop(old)
+        if old in self.varying:
+            self.varying[new] = self.varying.pop(old)
+
+    def rewritten(self) -> list[tuple[torch.Tensor, TensorVar]]:
+        """Those with a history from before the segment, to which a write in place has added."""
+        return [
+            (tensor, var)
+            for tensor, var, leaf in self.entries
+            if not leaf and tensor.grad_fn not in self.earlier_nodes and _version_of(tensor) != self._versions[var]
+        ]
 
     def _varying_dims(self, tensor: torch.Tensor, ref: Any) -> tuple[int, ...]:
         if self._dynamic is False or type(tensor) is not torch.Tensor or type(ref) is not Ref:

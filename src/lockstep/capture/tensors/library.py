@@ -8,15 +8,14 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.capture.contents import attribute, items_of, lookup
+from lockstep.capture.contents import attribute, items_of
 from lockstep.capture.expressions import Apply, Attribute
-from lockstep.capture.heap import base_of
 from lockstep.capture.interpreter import primitives
 from lockstep.capture.pure import derive, pinned, query
 from lockstep.capture.registry import FINDERS, Break, Rule, name_of, rule
 from lockstep.capture.tensors.recording import TensorRecording
 
-_OPAQUE_PUBLIC = ("torch.utils.checkpoint", "torch.utils.data.dataloader", "torch.serialization", "torch.random")
+_OPAQUE_PUBLIC = ("torch.utils.data.dataloader", "torch.serialization")
 _OPAQUE = (*torch_private.OPAQUE_MODULES, *_OPAQUE_PUBLIC)
 
 # The machine stays the same while the process runs, and thread hooks are guarded for every segment.
@@ -24,7 +23,7 @@ rule(torch.cuda.is_available, torch.cuda.device_count, torch.cuda.is_bf16_suppor
 rule(torch.accelerator.is_available, torch.accelerator.current_accelerator, torch.amp.is_autocast_available)(derive)
 rule(torch.cuda.amp.amp_definitely_not_available)(derive)
 rule(torch_private.log_api_usage, *torch_private.IMPLIED_BY_THREAD_HOOKS)(derive)
-rule(torch.get_num_threads, torch.get_default_device, torch.is_warn_always_enabled)(query)
+rule(torch.get_num_threads, torch.is_warn_always_enabled)(query)
 
 
 @rule(*torch_private.LAZY_ATTRIBUTES)
@@ -33,21 +32,6 @@ def _lazy_attribute(rec: TensorRecording, _: Any, namespace: Any, name: str) -> 
     value = rec.native(getattr, namespace, rec.pin(name))
     owner = rec.guards.operand(namespace)
     return rec.guards.read(Apply(getattr, owner, name), value, Attribute(owner, name))
-
-
-@rule(*torch_private.HAS_TORCH_FUNCTION)
-def _has_torch_function(rec: TensorRecording, test: Any, *args: Any) -> bool:
-    takes_sequence = test is torch_private.HAS_TORCH_FUNCTION[0] and args and base_of(args[0])
-    values = items_of(rec, args[0]) if takes_sequence else args
-    for value in values:
-        if type(value) is not torch.Tensor:
-            lookup(rec, type(value), "__torch_function__")
-    return rec.native(test, *args)
-
-
-@rule(torch.overrides.handle_torch_function)
-def _handle_torch_function(rec: TensorRecording, _: Any, /, *args: Any, **kwargs: Any) -> Any:
-    raise Break("it uses an object with __torch_function__, such as a subclass of Tensor")
 
 
 @rule(torch_private.group_by_device_and_dtype)
@@ -89,9 +73,14 @@ def _library_rule(function: Any) -> Rule | None:
         return None
     if torch_private.unwrap_compiler_marker(function):
         return _call_wrapped
-    if torch_private.only_informs_dynamo(function):
-        return lambda rec, *args: None
-    return _refuse if str(function.__globals__.get("__name__")).startswith(_OPAQUE) else None
+    home, inner = str(function.__globals__.get("__name__")), getattr(function, "__wrapped__", function)
+    if (
+        place := (getattr(inner, "__module__", home), getattr(inner, "__qualname__", ""))
+    ) in torch_private.ONLY_FOR_OTHER_COMPILERS:
+        return lambda rec, *args: rec.guards.fixed(torch_private.ONLY_FOR_OTHER_COMPILERS[place])
+    if place in torch_private.LOAD_ONCE:
+        return lambda rec, load: rec.native(load)
+    return _refuse if home.startswith(_OPAQUE) and home not in torch_private.TRANSFORM_MODULES else None
 
 
 FINDERS.append(_library_rule)

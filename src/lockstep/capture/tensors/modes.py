@@ -15,16 +15,12 @@ from lockstep import torch_private
 from lockstep.capture.pure import pinned
 from lockstep.capture.registry import Break, rule
 from lockstep.capture.tensors.recording import TensorRecording
+from lockstep.capture.tensors.thread_state import autocast_nesting
 from lockstep.trace.replay import AUTOCAST_DEVICES
 
 
-def _nesting() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
-
-
 def _set_nesting(depth: int) -> None:
-    while (now := _nesting()) != depth:
+    while (now := autocast_nesting()) != depth:
         torch.autocast_increment_nesting() if now < depth else torch.autocast_decrement_nesting()
 
 
@@ -33,7 +29,7 @@ _GETTERS: dict[Any, Any] = {
     torch.set_autocast_enabled: torch.is_autocast_enabled,
     torch.set_autocast_dtype: torch.get_autocast_dtype,
     torch.set_autocast_cache_enabled: torch.is_autocast_cache_enabled,
-    _set_nesting: _nesting,
+    _set_nesting: autocast_nesting,
 }
 
 
@@ -72,14 +68,14 @@ def _set(rec: TensorRecording, setter: Any, *args: Any) -> None:
 
 @rule(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
 def _nest(rec: TensorRecording, function: Any) -> int:
-    rec.thread.setting(_nesting)
-    rec.thread.setters[(_nesting,)] = _set_nesting
+    rec.thread.setting(autocast_nesting)
+    rec.thread.setters[(autocast_nesting,)] = _set_nesting
     return function()
 
 
 @rule(torch.clear_autocast_cache)
 def _clear_cache(rec: TensorRecording, clear: Any) -> None:
-    if rec.trace.nodes:
+    if rec.trace.size:
         rec.trace.add_call(clear, (), {}, None)
     if rec.cache.is_first(clear, "effect"):  # eager code from before the segment may have filled the real cache
         rec.effects.defer(clear)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +18,7 @@ from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.policy import Kind
 from lockstep.capture.pure import derive, pinned
-from lockstep.capture.registry import FINDERS, Break, Rule, rule
-from lockstep.capture.rules.attributes import FIELD_RULES
+from lockstep.capture.registry import FINDERS, Break, rule
 from lockstep.capture.rules.operators import ARRAYS, PURE_TYPES
 from lockstep.capture.tensors.inputs import TENSORS
 from lockstep.capture.tensors.numbers import NUMBERS, number, size_or_constant
@@ -110,31 +110,51 @@ def template(rec: TensorRecording, value: Any, runtime_numbers: bool = False) ->
 
 def record(rec: TensorRecording, target: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Make a call for real and add it to the trace."""
-    name = target.__name__
-    rec.attempt.break_if_hinted(Kind.UNTRACEABLE_CALL, name)
-    rec.attempt.break_if_hinted(Kind.REFUSED_CALL)
+    rec.attempt.break_if_hinted(Kind.UNTRACEABLE_CALL, target.__name__)
     runtime_numbers = takes_runtime_numbers(target)
     if target is tensor_state.set_grad:
         traced_args: tuple[Any, ...] = rec.trace.variable(args[0], for_values=False), template(rec, args[1])
     else:
         traced_args = tuple([template(rec, arg, runtime_numbers) for arg in args])
     traced_kwargs = {key: template(rec, arg, runtime_numbers) for key, arg in kwargs.items()}
+    return record_as(rec, target, args, traced_args, result_template, target.__name__, kwargs, traced_kwargs)
+
+
+def record_as(
+    rec: TensorRecording,
+    target: Any,
+    args: Sequence[Any],
+    traced_args: tuple[Any, ...],
+    describe_result: Callable[[TensorRecording, Any], Any],
+    name: str,
+    kwargs: dict[str, Any] | None = None,
+    traced_kwargs: dict[str, Any] | None = None,
+) -> Any:
+    """Like `record`, for a rule that decides itself how the trace holds the arguments and the result."""
+    attempt, trace = rec.attempt, rec.trace
+    attempt.break_if_hinted(Kind.REFUSED_CALL)
     rec.thread.mode()
+    regions = trace.regions = []
     try:
-        result = target(*args, **kwargs)
+        result = target(*args, **(kwargs or {}))
     except Exception as error:
-        rec.attempt.abandon(f"{name}() raised {type(error).__name__}", rec.attempt.hint(Kind.UNTRACEABLE_CALL, name))
+        if torch_private.stops_recomputation(error):
+            trace.add_call(target, traced_args, traced_kwargs or {}, None, regions, stopped=True)
+        else:
+            attempt.abandon(f"{name}() raised {type(error).__name__}", attempt.hint(Kind.UNTRACEABLE_CALL, name))
         raise Raised(without_own_frames(error)) from None
+    finally:
+        trace.regions = None
     if not getattr(rec.backend, "trains", True) and _has_history(result):
-        rec.attempt.abandon("")
+        attempt.abandon("")
         raise Raised(RuntimeError(_INFERENCE_ONLY.format(getattr(rec.backend, "name", ""))))
-    if result is not NotImplemented:
+    if result is not NotImplemented and not attempt.abandoned:
         try:
-            rec.trace.add_call(target, traced_args, traced_kwargs, _result_template(rec, result))
+            trace.add_call(target, traced_args, traced_kwargs or {}, describe_result(rec, result), regions)
         except Break as refusal:
-            rec.attempt.abandon(f"{name}() {refusal.reason}", rec.attempt.hint(Kind.UNTRACEABLE_CALL, name))
+            attempt.abandon(f"{name}() {refusal.reason}", attempt.hint(Kind.UNTRACEABLE_CALL, name))
         except Exception as fault:  # the call has been made, and must not be made again
-            rec.attempt.abandon(describe_fault(fault))
+            attempt.abandon(describe_fault(fault))
     return result
 
 
@@ -154,13 +174,15 @@ def filled(rec: TensorRecording, value: Any, dtype: torch.dtype, device: torch.d
     return record(rec, torch.Tensor.fill_, record(rec, torch.empty, (), dtype=dtype, device=device), value)
 
 
-def _result_template(rec: TensorRecording, result: Any) -> Any:
+def result_template(rec: TensorRecording, result: Any) -> Any:
     if result is None:
         return None
-    if type(result) in TENSORS and (rec.trace.knows(result) or (is_ordinary(result) and id(result) not in rec.outside)):
+    if type(result) in TENSORS and (
+        rec.trace.knows(result) or (is_ordinary(torch_private.unwrapped(result)) and id(result) not in rec.outside)
+    ):
         return rec.trace.result_variable(result)
     if isinstance(result, tuple | list):
-        return tuple([_result_template(rec, part) for part in result])
+        return tuple([result_template(rec, part) for part in result])
     raise Break(f"gives a {type(result).__name__} that can't be traced")
 
 
@@ -255,19 +277,17 @@ _FUNCTIONS = {
 }
 
 
-def _operation_rule(function: Any) -> Rule | None:
-    if id(function) in _FUNCTIONS:
-        return operation
-    if type(function) in (torch_private.Operator, torch_private.OperatorPacket):
-        return operation
+def is_operation(function: Any) -> bool:
+    if id(function) in _FUNCTIONS or type(function) in (torch_private.Operator, torch_private.OperatorPacket):
+        return True
     is_method = type(function) in (types.MethodDescriptorType, types.WrapperDescriptorType)
-    return operation if is_method and function.__objclass__ is torch_private.TensorBase else None
+    return is_method and function.__objclass__ is torch_private.TensorBase
 
 
-FINDERS.append(_operation_rule)
+FINDERS.append(lambda function: operation if is_operation(function) else None)
 
 
-def _get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> Any:
+def get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> Any:
     name, var = descriptor.__name__, rec.trace.variable(tensor, for_values=False)
     if name in _METADATA_FIELDS or (name == "grad_fn" and tensor.is_leaf):
         return descriptor.__get__(tensor)
@@ -280,6 +300,8 @@ def _get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> A
         if rec.trace.knows(data):
             rec.trace.data_owners[rec.trace.variable(data)] = var
         return data
+    if name == "grad_fn" and id(tensor) not in rec.outside and id(tensor.grad_fn) in rec.trace.handles:
+        return tensor.grad_fn
     if name in _TENSOR_FIELDS:
         return record(rec, tensor_state.get_attribute, tensor, name)
     if name != "grad" or not tensor.is_leaf:
@@ -289,7 +311,7 @@ def _get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> A
     rec.entry_grad(tensor)
     grad = tensor.grad
     if grad is not None and not rec.trace.knows(grad):
-        if not is_ordinary(grad):
+        if not is_ordinary(torch_private.unwrapped(grad)):
             raise Break("it reads a sparse gradient")
         rec.trace.add_call(tensor_state.get_attribute, (var, name), {}, rec.trace.result_variable(grad))
     return grad
@@ -310,7 +332,7 @@ def discard_grad(rec: TensorRecording, tensor: torch.Tensor) -> None:
         rec.inputs.discarded.append(tensor)
 
 
-def _set_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor, value: Any) -> None:
+def set_tensor_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor, value: Any) -> None:
     name = descriptor.__name__
     if name == "requires_grad" and type(value) is bool and tensor.is_leaf:
         operation(rec, torch.Tensor.requires_grad_, tensor, value)
@@ -338,6 +360,3 @@ def _set_data(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor, value
     alias = record(rec, tensor_state.get_attribute, value, "data")
     set_field(rec, tensor, descriptor, alias)
     rec.inputs.new_data[id(tensor)] = alias
-
-
-FIELD_RULES[torch_private.TensorBase] = _get_field, _set_field

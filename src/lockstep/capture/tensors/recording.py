@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from lockstep import torch_private
 from lockstep.capture.expressions import Apply, Attribute, Item, List, Ref, describe
 from lockstep.capture.interpreter.frames import Frame
-from lockstep.capture.policy import Policy
+from lockstep.capture.policy import Hint, Policy
+from lockstep.capture.rebuild import Unbuildable
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break
-from lockstep.capture.tensors import numbers
+from lockstep.capture.tensors import function_modes, numbers
 from lockstep.capture.tensors.builder import TraceBuilder
+from lockstep.capture.tensors.function_modes import ModeStack
 from lockstep.capture.tensors.graph import TraceGraph, any_has
 from lockstep.capture.tensors.inputs import TENSORS, Inputs
 from lockstep.capture.tensors.job import guarded_job
 from lockstep.capture.tensors.thread_state import ThreadState
 from lockstep.errors import Location
-from lockstep.trace.ir import Backend, Call, NumberVar, Trace
+from lockstep.trace.ir import Backend, Call, Handle, NumberVar, Trace, Var, walk
 
 
 @dataclass
@@ -31,17 +35,48 @@ class StepCounts:
     first: dict[int, list[float] | None] = field(default_factory=dict)  # for each count, the first read from its list
 
 
+@dataclass
+class Registration:
+    """Python that autograd holds, to run during a backward."""
+
+    hint: Hint
+    reason: str
+    holder: weakref.ref[Any]  # an object that lives as long as autograd holds it
+    freed: bool = False  # by a backward that has run it and not kept the graph
+    hand_over: Callable[[TensorRecording], bool] | None = None  # lets a later backward run it, and says if that worked
+
+    def may_run(self) -> bool:
+        return not self.freed and self.holder() is not None
+
+
+@dataclass
+class Produced:
+    """In the arguments of an effect, what the program gives for a variable or a handle."""
+
+    var: Var | Handle
+
+
 class TensorRecording(Recording):
     def __init__(self, backend: Backend, frames: list[Frame], policy: Policy, dynamic: bool | None = None) -> None:
         super().__init__(frames, policy)
         self.backend = backend
         self.thread = ThreadState(self.guards, self.effects)
+        self.modes = ModeStack(self.guards, self.effects)
+        self.attempt.on_abandon = function_modes.put_back
         self.inputs = Inputs(self.guards, policy, dynamic)
         self.trace = TraceBuilder(self.attempt, self.symbols, self.effects, self.thread, self.inputs)
         self.job = guarded_job(self)
         self.step_counts = StepCounts()
+        self.registered: list[Registration] = []
+        self.transforms: list[Hint] = []  # for each use of torch.func, the hint to run it natively
         self.backward_calls: Counter[Location | None] = Counter()
         self._results = self.script.variable()
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
+        for find in function_modes.FINDERS_UNDER_MODES if self.modes.stack else ():
+            if handler := find(function):
+                return handler(self, function, *args, **(kwargs or {}))
+        return Recording.call(self, function, args, kwargs)
 
     def obstacle(self) -> str | None:
         active = (what for what, (probe, *args) in torch_private.THREAD_HOOKS.items() if probe(*args))
@@ -74,14 +109,32 @@ class TensorRecording(Recording):
 
     def output(self, value: Any) -> Ref | None:
         symbol = self.symbols.varying(value)
+        if type(value) is Produced:
+            return self._result(value.var)
+        if id(value) in self.trace.handles and type(value) is RemovableHandle:  # its hook can't run any more
+            return self.script.bind_effect(Apply(RemovableHandle, Apply(OrderedDict)))
+        if id(value) in self.trace.handles:
+            reason = f"the {type(value).__name__} that this line makes is used after the graph has ended"
+            self.attempt.abandon_for({self.trace.handles[id(value)][1]: reason})
+            raise Unbuildable(value)
+        if type(value) in TENSORS and id(value) not in self.outside and torch_private.is_transformed(value):
+            self.attempt.abandon_for(dict.fromkeys(self.transforms, "a tensor from inside this transform outlives it"))
+            raise Unbuildable(value)
         var = symbol.var if symbol else None if id(value) in self.outside else self.trace.variables.get(id(value))
-        if var is None:
-            return None
+        return None if var is None else self._result(var)
+
+    def _result(self, var: Var | Handle) -> Ref:
         self.trace.outputs.append(var)
         return self.script.bind_effect(Item(self._results, len(self.trace.outputs) - 1))
 
     def close(self) -> None:
+        if self.attempt.scopes:
+            self.attempt.abandon_scopes("the call ends")
+        if not self.attempt.abandoned and (unfinished := self._unfinished()):
+            self.attempt.abandon_for(unfinished)
         self.thread.log_changes()
+        self.modes.log_changes()
+        self._extend_histories()
         self.inputs.log_changes(self.effects)
         for tensor, var, leaf in self.inputs.entries:
             # An effect makes this change, so the program must not.
@@ -90,11 +143,29 @@ class TensorRecording(Recording):
         if hint := self.inputs.needs_backward:  # the program's results would have no autograd graph back to that input
             self.attempt.abandon("an input starts to require grad, and backward is not in the same graph", hint)
 
+    def _extend_histories(self) -> None:
+        for tensor, var in () if self.attempt.abandoned else self.inputs.rewritten():
+            if not self.trace.has_live_views(tensor):
+                self.trace.write_through_alias(var)
+                self.effects.defer(_take_history, tensor, Produced(var))
+
+    def _unfinished(self) -> dict[Hint, str]:
+        """What the segment has begun, and only code after it could finish."""
+        switched, settings = self.thread.switched, self.thread.settings
+        changed = {
+            hint: "it changes a setting for the code that follows"
+            for getter, hint in switched.items()
+            if getter() != settings[(getter,)]
+        }
+        waiting = [each for each in self.registered if each.may_run()]
+        self.attempt.handed_over = {each.hint: each.reason for each in waiting}
+        return changed | {each.hint: each.reason for each in waiting if not (each.hand_over and each.hand_over(self))}
+
     def graph(self) -> TraceGraph | None:
         built, inputs, tensors = self.trace, self.inputs, self.inputs.guard()
         if not built.nodes:
             return None
-        differentiates = inputs.grads or any(isinstance(node, Call) and node.mode.grad for node in built.nodes)
+        differentiates = inputs.grads or any(isinstance(node, Call) and node.mode.grad for node in walk(built.nodes))
         trace = Trace(
             tuple(var for _, var, _ in inputs.entries),
             tuple(built.numbers),
@@ -105,6 +176,7 @@ class TensorRecording(Recording):
             self.job,
             inputs.guard_grad_dtypes() if differentiates else {},
             lambda position: describe(tensors.source.operands[position]),
+            tuple(built.repeatable),
         )
         thread = self.thread
         graph = TraceGraph(
@@ -113,3 +185,22 @@ class TensorRecording(Recording):
         self._results.source = Apply(graph.run, tensors, self.guards.bind(List(*built.numbers.values())))
         self.script.effects.insert(0, self._results)
         return graph
+
+
+class _TakeHistory(torch.autograd.Function):
+    """Gives a tensor the history of the alias through which a program has written to it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, alias: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        ctx.set_materialize_grads(False)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, grad
+
+
+def _take_history(tensor: torch.Tensor, alias: torch.Tensor) -> None:
+    with torch.enable_grad():
+        _TakeHistory.apply(tensor, alias)

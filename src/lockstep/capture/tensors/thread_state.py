@@ -11,6 +11,7 @@ from lockstep.capture.effects import Effect, EffectLog
 from lockstep.capture.expressions import Apply, Label
 from lockstep.capture.guards import GuardBuilder
 from lockstep.capture.interpreter.machine import call_for_program
+from lockstep.capture.policy import Hint
 from lockstep.capture.registry import name_of
 from lockstep.trace.ir import Mode
 from lockstep.trace.replay import AUTOCAST_DEVICES
@@ -25,6 +26,7 @@ class ThreadState:
         self.began_in_inference_mode = torch.is_inference_mode_enabled()
         self.inference_modes: dict[int, tuple[Effect, bool]] = {}  # each open one's entry, and the grad mode before it
         self.ranges: list[tuple[str, str | None]] = []  # of the profiler, opened and closed in the segment
+        self.switched: dict[Any, Hint] = {}  # for the getter of each switch that the trace sets, where it first did
         for what, (probe, *args) in torch_private.THREAD_HOOKS.items():
             guards.expect_equal(Apply(probe, *args), probe(*args), Label("the use of {!s}", what))
 
@@ -42,6 +44,14 @@ class ThreadState:
                 self.settings[getter, *args] = value
                 self._effects.defer(setter, *args, value)
 
+    def read_all(self) -> None:
+        """Guard every setting now, since native code is about to change some of them around a callback."""
+        for kind in AUTOCAST_DEVICES:
+            self.setting(torch.get_autocast_dtype, kind)
+        for getter in (torch.is_autocast_cache_enabled, autocast_nesting, *torch_private.SWITCHES.values()):
+            self.setting(getter)
+        self.mode()
+
     def mode(self) -> Mode:
         if self.current_mode is None:
             self.setting(torch.get_default_dtype)
@@ -54,3 +64,8 @@ class ThreadState:
                 not casting or self.setting(torch.is_autocast_cache_enabled),
             )
         return self.current_mode
+
+
+def autocast_nesting() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
