@@ -11,7 +11,7 @@ from unittest import mock
 
 import lockstep
 from lockstep import wrappers
-from lockstep.capture.expressions import Guard, describe
+from lockstep.capture.expressions import Guard, Ref, describe
 from lockstep.fuse.text import fused_text
 from lockstep.graph.text import Names, graph_text
 from lockstep.plan.memory import Region, plan_memory
@@ -30,7 +30,9 @@ def guards_and_effects(compiled):
     guards = [step for step in segment.script.guards if isinstance(step, Guard) and not step.explain]
     tests = [f"{describe(each)} {'==' if each.by_value else 'is'} {each.expected!r}" for each in guards]
     own = r"the type of (x|layer|losses) is <class '(?!dict)|\['weight'\]\.grad is|\['momentum'\] != 0|\['lr'\] is"
-    effects = list(map(describe, segment.script.effects))
+    calls = [getattr(step, "source", step) for step in segment.script.effects]
+    next(step for step in segment.script.effects if isinstance(step, Ref)).alias = "results"
+    effects = list(map(describe, calls))
     return {
         "guards": "\n".join(dict.fromkeys(test for test in tests if re.search(own, test))),
         "effects": "\n".join(effect for effect in effects if "['lr']" in effect or "losses" in effect),

@@ -173,6 +173,7 @@ ATTENTION_SETTINGS = (
     torch._C._get_mem_efficient_sdp_enabled,
     torch._C._get_math_sdp_enabled,
     torch._C._get_cudnn_sdp_enabled,
+    torch._C._get_sdp_priority_order,
 )
 CONVOLUTION_SETTINGS = (torch._C._get_mkldnn_enabled, torch._C._get_cudnn_enabled)
 _QUERY_PREFIXES = ("_get_", "_is_", "_has_", "_cuda_is", "_xpu_is", "_accelerator_get", "_cuda_getDevice")
@@ -446,8 +447,10 @@ WRAPPER_QUERIES = (
     _functorch.maybe_get_level,
     _functorch._assert_wrapped_functional,
 )
+AttentionKernel = torch._C._SDPBackend
 SWITCHES = {
     _functorch.set_inplace_requires_grad_allowed: _functorch.get_inplace_requires_grad_allowed,
+    torch._C._set_sdp_priority_order: torch._C._get_sdp_priority_order,
     torch._C._set_fwd_grad_enabled: torch._C._is_fwd_grad_enabled,
     _autograd._saved_tensors_hooks_disable: _autograd._saved_tensors_hooks_get_disabled_error_message,
     _autograd._saved_tensors_hooks_enable: _autograd._saved_tensors_hooks_get_disabled_error_message,
@@ -496,6 +499,14 @@ def thread_state_restored_on_error() -> Iterator[None]:
             if getter() != wanted and enables is (wanted is None):
                 setter() if enables else setter(wanted)
         raise
+
+
+@contextlib.contextmanager
+def outside_vmap() -> Iterator[None]:
+    """For work on ordinary tensors during a batched backward, where drawing random numbers is otherwise an error."""
+    batching = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
+    with torch._C._DisableFuncTorch(), torch._C._ExcludeDispatchKeyGuard(batching):
+        yield
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:

@@ -70,3 +70,17 @@ def test_recomputation_repeats_side_effects(form, place, backend):
 
     jit = compare(training(build, place), backend=backend, graphs=1 if place == "in the step" else None)
     assert jit.last.compiled
+
+
+@places
+@pytest.mark.parametrize("dropout", (0.0, 0.25))
+def test_attention_is_fused_in_the_recomputation_too(dropout, place, caplog):
+    caplog.set_level("INFO", "lockstep.graphs")
+
+    def build():
+        layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout, batch_first=True)
+        return layer, lambda x: (recomputed(layer, x[None]) * x).mean()
+
+    compare_training(build, "fuse", place)
+    if place == "in the step":
+        assert caplog.text.count("= Attention(") == 3

@@ -119,7 +119,7 @@ def test_a_choice_of_attention_kernel(kernel, place, backend):
 
         def loss_of(x):
             h = model(x).view(1, 1, -1, 8)
-            with sdpa_kernel(kernel):
+            with sdpa_kernel(kernel, set_priority=type(kernel) is list):
                 return torch.nn.functional.scaled_dot_product_attention(h, h, h).square().mean()
 
         return model, loss_of

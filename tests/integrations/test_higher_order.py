@@ -107,7 +107,7 @@ def test_results_and_gradients_are_eagers(name, handed_over):
 
     both_ways(scenario, fullgraph=True)
     stats = lockstep.stats(handed_over[-1])
-    assert stats.kernels and bool(stats.breaks) == (name not in ("region", "wrap"))
+    assert stats.kernels and bool(stats.breaks) == (name not in ("region", "wrap", "associative_scan"))
 
 
 def test_a_checkpoint_updates_batch_statistics_as_often_as_eager():

@@ -22,8 +22,8 @@ def leaves(*shapes):
 @pytest.fixture(params=["aten", "fuse"])
 def agree(request, monkeypatch):
     """Runs `use(function, *arguments)` on the plain and on the warm compiled function, and compares what it returns."""
-    repeats, real = [], RepeatableCall.backward
-    monkeypatch.setattr(RepeatableCall, "backward", lambda *args: repeats.append(1) or real(*args))
+    repeats, real = [], RepeatableCall.repeat
+    monkeypatch.setattr(RepeatableCall, "repeat", lambda *args: repeats.append(1) or real(*args))
 
     def check(function, make_arguments, use, eager_backward=False, **tolerance):
         compiled = lockstep.compile(function, backend=request.param, fullgraph=True)
@@ -106,23 +106,25 @@ def test_a_hook_on_an_output_sees_and_changes_the_gradient_from_inside(agree):
     agree(residual, square_pair, use)
 
 
-def test_double_backward_repeats_the_forward_with_the_same_masks(agree):
+def test_double_backward_uses_the_same_masks(agree):
     def use(f, x, w):
         (slope,) = torch.autograd.grad(f(x, w)[1], x, create_graph=True)
         slope.square().sum().backward()
         return slope, torch.rand(2)
 
-    agree(two_layers, square_pair, use, eager_backward=True)
+    agree(two_layers, square_pair, use)
 
 
-def test_double_backward_sees_buffers_as_they_were(agree):
+def test_a_repeated_forward_sees_buffers_as_they_were(agree):
     def scaled(x, scale):
         scale.add_(1)
         return (x * scale.clone()).sin().sum()
 
     def use(f, x, scale):
         first, _ = f(x, scale), f(x, scale)
-        torch.autograd.grad(first, x, create_graph=True)[0].square().sum().backward()
+        torch.autograd.grad(first, x, torch.ones(2), create_graph=True, is_grads_batched=True)[
+            0
+        ].square().sum().backward()
         return scale
 
     agree(scaled, lambda: [*leaves(4), torch.ones(4)], use, eager_backward=True)
@@ -271,7 +273,7 @@ def test_a_backward_written_in_python_runs_every_time():
     compiled, (x,) = lockstep.compile(forward), leaves(2)
     for SCALE[0] in (1.0, 2.0, 3.0, 4.0, 5.0):
         assert torch.autograd.grad(compiled(x), x)[0].tolist() == [6 * SCALE[0]] * 2
-    assert lockstep.stats(compiled).graphs == 2
+    assert lockstep.stats(compiled).graphs == 1
 
 
 def test_backward_lets_go_of_the_inputs():

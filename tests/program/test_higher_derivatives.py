@@ -32,7 +32,7 @@ def convolutions():
 MODELS = {
     "dropout": lambda: mlp(0.25),
     "convolutions": convolutions,
-    "normalised": lambda: nn.Sequential(mlp(), nn.LayerNorm(8), nn.GELU(), nn.BatchNorm1d(8), mlp()),
+    "normalised": lambda: nn.Sequential(mlp(), nn.LayerNorm(8), nn.GELU(), mlp()),
     "a Function": lambda: Through(lambda block, x: block(Exp.apply(block(x)))),
     "a checkpoint": lambda: Through(lambda block, x: checkpoint(block, block(x), use_reentrant=False)),
     "a view": lambda: Through(lambda block, x: block(x).sin() + x),
@@ -62,6 +62,14 @@ def penalised(make, order, rows):
 def test_second_derivatives_are_compiled(name, varying):
     jit = compare(penalised(MODELS[name], 2, (5, 6, 7, 4) if varying else (5,) * 4), backend="fuse")
     assert not jit.warnings
+
+
+@sizes
+def test_batch_norm(varying):
+    """PyTorch's formula for its second derivative needs the exact size of the batch."""
+    make = lambda: nn.Sequential(mlp(), nn.BatchNorm1d(8), mlp())  # noqa: E731
+    jit = compare(penalised(make, 2, (5, 6, 7, 4) if varying else (5,) * 4), backend="fuse")
+    assert ["repeats" in each for each in jit.warnings] == [True] * varying
 
 
 def test_third_derivatives_are_compiled():
@@ -100,6 +108,7 @@ def test_a_batched_second_derivative_repeats_the_forward_in_eager():
 @sizes
 @pytest.mark.parametrize("part", (False, True), ids=("whole", "view"))
 @pytest.mark.parametrize("order", (1, 2))
+@pytest.mark.parametrize("backend", ("eager", "fuse"))
 def test_a_write_to_a_tensor_with_an_earlier_history(order, part, varying, backend):
     def scenario(jit):
         model, results = mlp(), []

@@ -12,7 +12,7 @@ from torch import nn
 
 import lockstep
 from lockstep import CannotVerify, Mismatch, backends
-from lockstep.lower.recorder import Recorder
+from lockstep.lower.recorder import GraphRecorder
 from lockstep.verification import check
 
 
@@ -116,10 +116,10 @@ def test_a_wrong_kernel_is_found_with_its_line_and_a_script(monkeypatch, operato
 
 
 def test_a_fault_in_lowering_is_told_from_one_in_a_kernel(monkeypatch):
-    def dispatch(self, op, types, args=(), kwargs=None, sound=Recorder.__torch_dispatch__):
+    def dispatch(self, op, types, args=(), kwargs=None, sound=GraphRecorder.__torch_dispatch__):
         return sound(self, torch.ops.aten.sin.default if op is torch.ops.aten.tanh.default else op, types, args, kwargs)
 
-    monkeypatch.setattr(Recorder, "__torch_dispatch__", dispatch)
+    monkeypatch.setattr(GraphRecorder, "__torch_dispatch__", dispatch)
     step, batch, _ = training()
     found = mismatch_of(step, *batch)
     assert (found.stage, found.kernel, (found.where.file, found.where.line)) == ("lower", None, planted_line())
@@ -208,3 +208,25 @@ def test_a_step_that_draws_from_an_iterator_is_refused():
 def test_an_argument_with_a_history_is_refused():
     with pytest.raises(CannotVerify, match=r"`args\[0\]` has an autograd history"):
         lockstep.verify(lambda x: x.sum().backward(), torch.ones(2, requires_grad=True) * 2)
+
+
+def with_python_in_backward():
+    torch.manual_seed(0)
+    model = Net()
+
+    def step(x):
+        y = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False)
+        y.register_hook(lambda grad: grad * 2)
+        y.square().mean().backward()
+
+    return step, torch.randn(32, 8)
+
+
+def test_a_step_with_python_in_its_backward_passes():
+    assert lockstep.verify(*with_python_in_backward()).graphs == 1
+
+
+def test_a_wrong_kernel_is_found_where_the_step_cannot_be_cut(monkeypatch):
+    plant(monkeypatch, "tanh")
+    found = mismatch_of(*with_python_in_backward())
+    assert (found.stage, found.script) == ("fuse", None) and "tanh" in found.kernel

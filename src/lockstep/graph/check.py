@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from itertools import chain
 
-from lockstep.graph import properties
+from lockstep import properties
 from lockstep.graph.ir import Graph, Node, Op, Value, View
 from lockstep.graph.loops import POSITION, Attention, Loop, Matmul, Scatter, takes
 from lockstep.graph.sizes import Size, hint

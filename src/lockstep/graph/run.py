@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from lockstep import properties
 from lockstep.errors import Rerun
-from lockstep.graph import properties, randomness, schema
+from lockstep.graph import randomness, schema
 from lockstep.graph.ir import Op, Scalar, Value, View, mapped
 from lockstep.trace.ir import Mode
 from lockstep.trace.replay import in_mode

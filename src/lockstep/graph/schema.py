@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lockstep.graph import properties
+from lockstep import properties
 from lockstep.torch_private import Operator, schema_of
 
 

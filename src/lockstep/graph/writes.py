@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.graph import layout, properties, schema, uses
+from lockstep import properties
+from lockstep.graph import layout, schema, uses
 from lockstep.graph.ir import Graph, Op, Value, View
 
 

@@ -6,8 +6,8 @@ mask is kept as bits.
 
 from __future__ import annotations
 
+from lockstep import properties
 from lockstep.errors import Location, Unsupported
-from lockstep.graph import properties
 from lockstep.graph.ir import CPU, Op
 from lockstep.lower.probe import signature_of
 

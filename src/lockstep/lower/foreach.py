@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from lockstep import torch_private
-from lockstep.graph import properties, schema
+from lockstep import properties, torch_private
+from lockstep.graph import schema
 from lockstep.torch_private import Operator
 
 _RENAMED = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}

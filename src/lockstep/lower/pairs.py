@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from lockstep import properties
 from lockstep.errors import Unsupported
-from lockstep.graph import layout, properties, schema
+from lockstep.graph import layout, schema
 from lockstep.lower.stand_ins import StandIns
 from lockstep.torch_private import Operator
 

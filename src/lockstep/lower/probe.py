@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep import torch_private
+from lockstep import properties, torch_private
 from lockstep.errors import Unsupported
-from lockstep.graph import layout, properties, randomness, schema
+from lockstep.graph import layout, randomness, schema
 from lockstep.graph.ir import CPU, NUMBER_DTYPES, Scalar, Value, View, mapped, operands
 from lockstep.lower import blanks
 from lockstep.torch_private import Operator

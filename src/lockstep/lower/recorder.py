@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from lockstep import torch_private
+from lockstep import properties, torch_private
 from lockstep.errors import Unsupported
-from lockstep.graph import properties, schema
+from lockstep.graph import schema
 from lockstep.graph.ir import Op, View, mapped
 from lockstep.lower import foreach, pairs
 from lockstep.lower.builder import GraphBuilder
@@ -45,7 +45,12 @@ def _classify(op: Operator) -> _Kind:
     return _Kind.COMPUTE
 
 
-class Recorder(torch_private.DispatchMode):
+def _draws(op: Operator, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    has_no_dropout = "dropout_p" in schema.positions(op) and not schema.argument(op, args, kwargs, "dropout_p")
+    return schema.draws_random_numbers(op) and not has_no_dropout
+
+
+class GraphRecorder(torch_private.DispatchMode):
     def __init__(self, builder: GraphBuilder) -> None:
         super().__init__()
         self.builder = builder
@@ -118,7 +123,7 @@ class Recorder(torch_private.DispatchMode):
 
         returned = mapped(outcome.returned, make)
         node = Op(op, operands, named, tuple(results), updates, self.builder.where)
-        if schema.draws_random_numbers(op) and (earlier := self.draws.earlier(node)):
+        if _draws(op, args, kwargs) and (earlier := self.draws.earlier(node)):
             for old, new in zip((*earlier.results, *earlier.updates), (*results, *updates), strict=True):
                 if new is not None:
                     self.builder.add(Op(torch.ops.aten.clone.default, (old,), {}, (new,), (), node.where))

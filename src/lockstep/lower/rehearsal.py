@@ -19,7 +19,7 @@ from lockstep.lower.builder import GraphBuilder
 from lockstep.lower.functions import Application
 from lockstep.lower.history import LoggingReplay
 from lockstep.lower.numbers import NumberNode, Numbers
-from lockstep.lower.recorder import Recorder
+from lockstep.lower.recorder import GraphRecorder
 from lockstep.lower.stand_ins import NO_DATA, StandIns
 from lockstep.lower.substitutes import SUBSTITUTES
 from lockstep.trace import callbacks, tensor_state
@@ -53,7 +53,7 @@ class Rehearsal(LoggingReplay):
 
     def __init__(self, trace: Trace, stand_ins: StandIns) -> None:
         self.builder = GraphBuilder(stand_ins)
-        self.recorder = Recorder(self.builder)
+        self.recorder = GraphRecorder(self.builder)
         self.stand_ins = stand_ins
         self.numbers = Numbers(self.builder)
         self.pinned: dict[NumberVar, None] = {}

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from lockstep import properties
 from lockstep.errors import Unsupported
-from lockstep.graph import layout, properties, schema, uses
+from lockstep.graph import layout, schema, uses
 from lockstep.graph.ir import CPU, Graph, Node, Op, Scalar, Value, View, operands
 from lockstep.passes.rules import rule_for
 

@@ -54,7 +54,7 @@ def find_attention(graph: Graph, with_dropout: bool) -> Graph:
     if not softmaxes:
         return graph
     original, graph = graph, _sharing_masks(graph)
-    links, replaced = _Links(graph), dict[Node, list[Node]]()
+    links, replaced, matches = _Links(graph), dict[Node, list[Node]](), []
     for softmax in softmaxes:
         try:
             match = _Match(links, softmax)
@@ -62,6 +62,10 @@ def find_attention(graph: Graph, with_dropout: bool) -> Graph:
             continue
         if replaced.keys().isdisjoint(match.replacements) and (with_dropout or not match.noise):
             replaced |= match.replacements
+            matches.append(match)
+    # Attention reads its mask as bits, and a shared one can be kept so only if nothing else reads it.
+    kept = [each for each in matches if all(reader in replaced for reader in links.readers.get(each.shared, ()))]
+    replaced = {node: nodes for match in kept for node, nodes in match.replacements.items()}
     return uses.spliced(graph, replaced) if replaced else original
 
 
@@ -108,6 +112,7 @@ class _Match:
         self.replacements: dict[Node, list[Node]] = {}
         self.hidden: list[Op] = []  # those whose result has an element for each score
         self.nodes: list[Node] = []
+        self.shared: Any = None  # a mask that a recomputation reads too
         weights = _made(softmax)
         self.shape = (1, *weights.shape) if len(weights.shape) == 3 else weights.shape
         _need(len(self.shape) == 4 and weights.numel and weights.dtype in (torch.float32, torch.float64))
@@ -157,6 +162,8 @@ class _Match:
         if _name(conversion) == "_to_copy" and _name(self.links.makers.get(conversion.args[0].value)) == "bernoulli":
             mask = self._hide(conversion).args[0]
             _need(mask.dtype is torch.bool and all(map(_in_order, (mask, noise, _made(conversion)))))
+            _need(mask.value not in self.links.escaping)
+            self.shared = mask.value
             return _need(layout.reshape(mask, self.shape))
         draw = self._hide(self.links.maker(noise, "bernoulli"))
         _need(draw.op is aten.bernoulli_.float)

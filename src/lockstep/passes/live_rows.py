@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.graph import layout, properties, schema, uses
+from lockstep import properties
+from lockstep.graph import layout, schema, uses
 from lockstep.graph.ir import Graph, Live, Node, Op, Value, View, operands
 from lockstep.graph.loops import Partition
 from lockstep.graph.sizes import Undecided, hint, quotient

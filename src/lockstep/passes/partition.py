@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from lockstep import properties
 from lockstep.errors import Unsupported
-from lockstep.graph import properties, schema, uses
+from lockstep.graph import schema, uses
 from lockstep.graph.ir import Graph, Node, Op, Value, View
 from lockstep.graph.sizes import hint
 from lockstep.passes.rules import rule_for

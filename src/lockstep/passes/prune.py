@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from lockstep.graph import properties
+from lockstep import properties
 from lockstep.graph.ir import Graph, Node, Op, Value
 from lockstep.graph.loops import Assert, Attention, Loop, Matmul
 from lockstep.passes.rules import rule_for

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from lockstep.graph import layout, properties, schema
+from lockstep import properties
+from lockstep.graph import layout, schema
 from lockstep.graph.ir import Op, Value, View
 from lockstep.passes.rules import rule_for
 from lockstep.passes.rules.pointwise import is_elementwise

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import torch
 
+from lockstep import properties
 from lockstep.fuse.commit import overwrites
 from lockstep.fuse.ir import Launch
-from lockstep.graph import properties, run, schema
+from lockstep.graph import run, schema
 from lockstep.graph.gpu import Batch, HostOp, Philox
 from lockstep.graph.ir import Graph, Node, Op, Scalar, Value
 from lockstep.plan.check import verify_plan

@@ -54,7 +54,7 @@ class _Differentiable:
         graph = partition.narrow_masks(lowered.graph)
         graph, moved = (graph, None) if moved is None else channels_last_in_forward(graph, moved)
         self.graph, self.moved = graph, moved
-        self._warned = False
+        self._warned: list[str] = []  # shared with the programs for higher derivatives
 
         known, pending = partition.forward_values(graph), self.pending
         pieces = [piece for piece in pending.pieces if piece.outputs[0][0] not in pending.functions]
@@ -98,7 +98,8 @@ class _Differentiable:
 
     def warn_of_repeat(self, reason: str) -> None:
         if not self._warned:
-            self._warned, where = True, self.trace.nodes[0].where
+            self._warned.append(reason)
+            where = self.trace.nodes[0].where
             message = f"{where}: Lockstep repeats the forward that starts here, and runs its backward eagerly: {reason}"
             warnings.warn_explicit(message, EagerWarning, where.file, where.line)
 
@@ -297,6 +298,7 @@ class _PieceBackward:
         graph = replace(graph, nodes=(*partition.derivable(owner.graph, self.saved), *graph.nodes))
         lowered = Lowered(graph, interface, pending=pending, signature=owner.signature)
         program = _Differentiable(owner.trace, lowered, owner.compiler, owner.moved)
+        program._warned = owner._warned
         return program if program.pinned == owner.pinned else None
 
 

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from lockstep import torch_private
+from lockstep import properties, torch_private
 from lockstep.errors import Unsupported
-from lockstep.graph import layout, properties, schema
+from lockstep.graph import layout, schema
 from lockstep.graph.ir import CPU, Graph, Op, Require, Scalar, Value, View, operands
 from lockstep.kernels.cpu import routines
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from lockstep import rounding
+from lockstep import properties, rounding
 from lockstep.errors import Rerun
-from lockstep.graph import properties, randomness, run, schema
+from lockstep.graph import randomness, run, schema
 from lockstep.graph.ir import CPU, Graph, Op, Scalar, Value, View, mapped
 from lockstep.passes.rules import rule_for
 from lockstep.passes.rules.registry import undefined

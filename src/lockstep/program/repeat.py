@@ -49,7 +49,7 @@ class RepeatableCall:
                 "This backward has to repeat a compiled forward in eager, and can't, because one of its inputs has "
                 "since been modified in place. Run that forward under lockstep.disable."
             )
-        with torch.enable_grad(), randomness.preserved():
+        with torch.enable_grad(), randomness.preserved(), torch_private.outside_vmap():
             randomness.restore(self.random_state)
             tensors = [self._as_it_was(position) for position in range(len(self.tensors))]
             leaves = {edge: history.edge_of(tensors[position]) for edge, position in self.pending.leaves.items()}

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from lockstep import properties
+
 OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -38,16 +40,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "isfinite": math.isfinite,
 }
 
-_ARITHMETIC = (
-    "add sub rsub mul div true_divide addcmul addcdiv lerp clamp clamp_min clamp_max fill masked_fill eq ne lt le gt ge"
-)
-_OPERATOR_METHODS = "add radd iadd sub isub mul rmul imul truediv itruediv div idiv eq ne lt le gt ge"
-_TAKE_NUMBERS = frozenset(
-    [prefix + name + suffix for name in _ARITHMETIC.split() for prefix in ("", "_foreach_") for suffix in ("", "_")]
-    + [f"__{name}__" for name in _OPERATOR_METHODS.split()]
-)
-
 
 def takes_runtime_numbers(target: Callable[..., Any]) -> bool:
     """Whether a native torch function accepts `NumberVar` arguments: their values decide no shape, stride or dtype."""
-    return getattr(target, "__name__", "") in _TAKE_NUMBERS
+    return getattr(target, "__name__", "") in properties.TAKES_RUNTIME_NUMBERS

@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 
+from lockstep import torch_private
 from lockstep.errors import Rerun
 from lockstep.graph import randomness
 from lockstep.trace.ir import (
     Arithmetic,
     Call,
+    Callback,
     Check,
+    Handle,
     Item,
     Mode,
     Node,
@@ -29,6 +32,7 @@ from lockstep.trace.ir import (
     Trace,
     Var,
     variables_in,
+    walk,
 )
 from lockstep.trace.replay import Replay
 from lockstep.verification import compare, snapshot
@@ -75,11 +79,19 @@ class Case:
         return self._state(self.begin(), []), replay(self.begin()), replay(self.begin(perturbed=True))
 
     def _state(self, tensors: Sequence[torch.Tensor], outputs: Sequence[Any]) -> compare.State:
-        for output in outputs if self.backward else ():
+        outputs = [output for output in outputs if output is not None and not torch_private.is_python_node(output)]
+        # The backward of a Function whose `ctx` is an output is the caller's own, and no part of the trace.
+        for output in outputs if self.backward and not any(variables_in(self.trace.outputs, Handle)) else ():
             if isinstance(output, torch.Tensor) and output.requires_grad:
                 with suppress(RuntimeError):  # the trace's own backward has freed this history
                     output.backward(torch.arange(output.numel()).cos().view(output.shape).to(output), retain_graph=True)
         return snapshot.observe({"inputs": list(tensors), "outputs": list(outputs)} | snapshot.generators())
+
+    def can_be_cut(self) -> bool:
+        """Not if it hands objects or Python to torch, or opens a transform, which a window could leave half done."""
+        calls = [node for node in self.trace.nodes if isinstance(node, Call)]
+        passed = variables_in([(call.args, call.result) for call in calls], Handle | Callback)
+        return not any(passed) and not any(call.target in torch_private.LEVELS for call in calls)
 
     def retyped(self) -> Case:
         """The case as if its trace had been recorded on these inputs, whose sizes and numbers may be others."""
@@ -153,7 +165,7 @@ class _Retyping(Replay):
 
 
 def autocast_dtype(traces: Sequence[Trace]) -> torch.dtype | None:
-    calls = (node for trace in traces for node in trace.nodes if isinstance(node, Call))
+    calls = (node for trace in traces for node in walk(trace.nodes) if isinstance(node, Call))
     return next((dtype for call in calls for _, dtype in call.mode.autocast), None)
 
 

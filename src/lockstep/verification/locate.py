@@ -33,6 +33,9 @@ def locate(differences: list[str], calls: Sequence[ProgramCall]) -> Mismatch | N
         stage = "backend" if not is_own else "lower" if case.differs_on(aten(case.trace)) else "fuse"
         if case.backward:  # a window would cut the history that shows it
             return Mismatch(differences, stage, where=case.trace.nodes[0].where)
+        if not case.can_be_cut():
+            kernel = _first_wrong_kernel(case) if stage == "fuse" and not case.trace.varying else None
+            return Mismatch(differences, stage, kernel, case.trace.nodes[0].where)
         backend = {"lower": aten, "fuse": _fuse_afresh}.get(stage, backend)
         case = case.retyped()
         fixed = replace(case, trace=replace(case.trace, varying={}))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lockstep import torch_private
+from lockstep import properties, torch_private
 from lockstep.capture.contents import IDENTITY_HASHES, items_of, set_field
 from lockstep.capture.heap import base_of
 from lockstep.capture.interpreter.frames import without_own_frames
@@ -39,51 +39,20 @@ IDENTITY_HASHES.append(torch.Tensor.__hash__)
 rule(torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast)(derive)
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# The guards on the inputs decide the answer, whatever the sizes are.
-_METADATA = _names(
-    "dim ndimension element_size is_floating_point is_complex is_signed is_conj is_neg get_device result_type "
-    "has_names dense_dim sparse_dim"
-)
-_METADATA_FIELDS = _names(
-    "ndim dtype device layout requires_grad is_leaf itemsize names is_cpu is_cuda is_meta is_sparse "
-    "is_sparse_csr is_nested is_quantized is_mkldnn is_mps is_xpu is_xla is_mtia is_ipu is_maia is_vulkan"
-)
-_TENSOR_FIELDS = _names("data T mT H mH real imag")
-
-_DATA_DEPENDENT = _names(
-    "nonzero argwhere masked_select bincount _unique _unique2 unique_dim unique_consecutive _pack_padded_sequence "
-    "_pad_packed_sequence combinations"
-)
+_DEPENDS_ON_DATA = "gives a result whose shape depends on the data"
 _REFUSED = {
-    **dict.fromkeys(_DATA_DEPENDENT, "gives a result whose shape depends on the data"),
-    **dict.fromkeys(
-        _names(
-            "data_ptr const_data_ptr untyped_storage storage_offset is_set_to numpy set_ resize_ resize_as_ is_shared "
-            "is_pinned pin_memory record_stream _is_view is_inference from_file frombuffer"
-        ),
-        "depends on where a tensor's memory is",
-    ),
-    "_print": "is called for its output, which has to come in its turn",
-    **dict.fromkeys(_names("apply_ map_ map2_"), "calls Python for each element"),
-    **dict.fromkeys(_names("retain_grad as_subclass _make_subclass __new__ __init__"), "is not supported"),
-    **dict.fromkeys(
-        _names("to_sparse to_sparse_csr to_mkldnn sparse_coo_tensor"), "makes a tensor that is not strided"
-    ),
+    name: reason
+    for names, reason in (
+        (properties.SHAPE_FOLLOWS_DATA.names, _DEPENDS_ON_DATA),
+        (properties.SEES_ADDRESSES.names, "depends on where a tensor's memory is"),
+        (properties.CALLS_PYTHON.names, "calls Python for each element"),
+        (properties.CHANGES_THE_OBJECT.names, "is not supported"),
+        (properties.LEAVES_STRIDED_LAYOUT.names, "makes a tensor that is not strided"),
+        (["_print"], "is called for its output, which has to come in its turn"),
+    )
+    for name in names
 }
-_CHANGE_METADATA = _names("t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_ detach_ requires_grad_")
-_TAKE_SIZES = _names(
-    "view reshape expand repeat tile narrow select split split_with_sizes chunk unflatten topk roll pad "
-    "as_strided new_zeros new_ones new_empty new_full"
-)
-_FACTORIES = _names("zeros ones empty full arange eye rand randn randint randperm linspace")
-_TAKE_SCALARS = _names("add add_ sub sub_ addcmul addcmul_ addcdiv addcdiv_ _foreach_add _foreach_add_")
-_FUSED_OPTIMIZERS = _names("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
 _ZERO_GRAD = [inspect.unwrap(kind.zero_grad).__code__ for kind in (torch.optim.Optimizer, torch.nn.Module)]
-_CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution lstm")
 
 
 def template(rec: TensorRecording, value: Any, runtime_numbers: bool = False) -> Any:
@@ -199,13 +168,13 @@ rule(torch_private.parse_to)(_metadata)
 
 def operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = function.__name__.partition(".")[0]
-    if name in _METADATA or (name == "type" and len(args) == 1 and not kwargs):
+    if name in properties.ASKS_METADATA or (name == "type" and len(args) == 1 and not kwargs):
         return _metadata(rec, function, *args, **kwargs)
     if reason := _REFUSED.get(name) or _refusal(rec, name, args, kwargs):
         raise Break(f"{name}() {reason}")
-    if name in _CHANGE_METADATA and args and id(args[0]) not in rec.outside:
+    if name in properties.CHANGES_METADATA and args and id(args[0]) not in rec.outside:
         rec.trace.answers.pop(rec.trace.variable(args[0]), None)
-    elif name in _CHANGE_METADATA and args:
+    elif name in properties.CHANGES_METADATA and args:
         rec.trace.variable(args[0])
         if name == "requires_grad_":
             return _set_requires_grad(rec, args[0], pinned(rec, (*args, *kwargs.values(), True)[1]))
@@ -213,17 +182,18 @@ def operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any)
     # C++ would take these tensors' values unseen.
     if name in ("__getitem__", "__setitem__"):
         args = (args[0], _as_numbers(rec, args[1]), *args[2:])
-    elif name in _FACTORIES or name in _TAKE_SIZES:
-        kept = name in _TAKE_SIZES
+    elif name in properties.FACTORY or name in properties.TAKES_SIZES:
+        kept = name in properties.TAKES_SIZES
         args = (*args[:kept], *_as_numbers(rec, args[kept:]))
-    elif name in _TAKE_SCALARS:
+    elif name in properties.TAKES_SCALARS:
         kwargs |= {key: rec.trace.item(kwargs[key]) for key in ("alpha", "value") if type(kwargs.get(key)) in TENSORS}
-    elif name in _FUSED_OPTIMIZERS and type(kwargs.get("lr")) is float and rec.symbols.varying(kwargs["lr"]):
+    elif name in properties.FUSED_OPTIMIZER and type(kwargs.get("lr")) is float and rec.symbols.varying(kwargs["lr"]):
         # The overload that takes a tensor computes the same, and lets a scheduler change the rate.
         kwargs["lr"] = filled(rec, kwargs["lr"], torch.float64, torch.device("cpu"))
-    elif name == "scaled_dot_product_attention" or name in _CONVOLUTIONS:
-        for getter in torch_private.CONVOLUTION_SETTINGS if name in _CONVOLUTIONS else torch_private.ATTENTION_SETTINGS:
-            rec.thread.setting(getter)
+    elif name == "scaled_dot_product_attention":
+        list(map(rec.thread.setting, torch_private.ATTENTION_SETTINGS))
+    elif name in properties.READS_CONVOLUTION_SETTINGS:
+        list(map(rec.thread.setting, torch_private.CONVOLUTION_SETTINGS))
     return record(rec, function, *args, **kwargs)
 
 
@@ -250,7 +220,7 @@ def _refusal(rec: TensorRecording, name: str, args: tuple[Any, ...], kwargs: dic
     else:
         depends = name == "where" and len(args) + len(kwargs) == 1
     if depends:
-        return _REFUSED["nonzero"]
+        return _DEPENDS_ON_DATA
     out: Any = kwargs.get("out")
     if type(out) in TENSORS and id(out) in rec.outside and not out.numel():
         return "may resize a tensor from outside"
@@ -289,7 +259,7 @@ FINDERS.append(lambda function: operation if is_operation(function) else None)
 
 def get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> Any:
     name, var = descriptor.__name__, rec.trace.variable(tensor, for_values=False)
-    if name in _METADATA_FIELDS or (name == "grad_fn" and tensor.is_leaf):
+    if name in properties.METADATA_FIELD or (name == "grad_fn" and tensor.is_leaf):
         return descriptor.__get__(tensor)
     if name == "shape":
         return shape_of(rec, tensor)
@@ -302,7 +272,7 @@ def get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> An
         return data
     if name == "grad_fn" and id(tensor) not in rec.outside and id(tensor.grad_fn) in rec.trace.handles:
         return tensor.grad_fn
-    if name in _TENSOR_FIELDS:
+    if name in properties.VIEW_FIELD:
         return record(rec, tensor_state.get_attribute, tensor, name)
     if name != "grad" or not tensor.is_leaf:
         raise Break(f"it reads a tensor's {name}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lockstep import torch_private
+from lockstep import properties, torch_private
 from lockstep.capture.contents import items_of, lookup
 from lockstep.capture.heap import base_of
 from lockstep.capture.pure import pinned
@@ -22,7 +22,6 @@ from lockstep.capture.tensors.inputs import TENSORS
 from lockstep.capture.tensors.recording import TensorRecording
 
 _SUBCLASS = "it uses an object with __torch_function__, such as a subclass of Tensor"
-_UNSEEN_BY_MODES = ("from_numpy", "frombuffer", "set_", "as_subclass", "_make_subclass", "__new__", "__init__")
 _DeviceMode = getattr(importlib.import_module(torch_private.DEVICE_MODE[0]), torch_private.DEVICE_MODE[1])
 
 
@@ -116,7 +115,7 @@ def _tell_the_mode(rec: TensorRecording, function: Any, /, *args: Any, **kwargs:
 def _overriding(function: Any) -> Rule | None:
     if type(function) is types.FunctionType:  # one that modes can override asks for them itself
         return call_function if id(function) in RULES and function in _OVERRIDABLE else None
-    is_seen = operations.is_operation(function) and function.__name__ not in _UNSEEN_BY_MODES
+    is_seen = operations.is_operation(function) and function.__name__ not in properties.UNSEEN_BY_MODES
     return _tell_the_mode if is_seen else None
 
 

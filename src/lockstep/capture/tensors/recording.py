@@ -194,11 +194,13 @@ class _TakeHistory(torch.autograd.Function):
     def forward(ctx: Any, tensor: torch.Tensor, alias: torch.Tensor) -> torch.Tensor:
         ctx.mark_dirty(tensor)
         ctx.set_materialize_grads(False)
+        ctx.is_view = torch_private.base_of(tensor) is not None
         return tensor
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, grad
+        # For a view, autograd takes None to mean that the rest of the base gets no gradient either.
+        return torch.zeros_like(grad) if ctx.is_view and grad is not None else None, grad
 
 
 def _take_history(tensor: torch.Tensor, alias: torch.Tensor) -> None:

@@ -11,10 +11,12 @@ from typing import Any
 from lockstep import torch_private
 from lockstep.capture.interpreter.frames import user_location
 from lockstep.capture.policy import Hint, Kind
-from lockstep.capture.pure import pinned
-from lockstep.capture.registry import Break, rule
+from lockstep.capture.pure import derive, pinned
+from lockstep.capture.registry import Break, methods, rule
+from lockstep.capture.rules.operators import PURE_TYPES
 from lockstep.capture.tensors.operations import record, record_as, template
 from lockstep.capture.tensors.recording import TensorRecording
+from lockstep.capture.values import BY_VALUE
 
 
 def _no_result(rec: TensorRecording, result: Any) -> None:
@@ -72,3 +74,10 @@ def _switch(rec: TensorRecording, setter: Any, *args: Any) -> None:
     rec.thread.setting(getter)
     rec.thread.switched.setdefault(getter, _hint_for(rec, setter))
     record(rec, setter, *args)
+
+
+BY_VALUE.add(torch_private.AttentionKernel)
+PURE_TYPES.add(torch_private.AttentionKernel)
+rule(*(each.__func__ for each in methods(torch_private.AttentionKernel, "__eq__ __ne__ __hash__ __int__ __index__")))(
+    derive
+)

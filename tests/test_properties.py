@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from lockstep.graph import properties
-from lockstep.graph.properties import Operators
+from lockstep import properties
 from lockstep.passes.rules.pointwise import _FORMULAS
+from lockstep.properties import Functions, Operators
 
 aten = torch.ops.aten
-SETS = {name: each for name, each in vars(properties).items() if isinstance(each, Operators)}
+SETS = {name: each for name, each in vars(properties).items() if type(each) is Operators}
+FUNCTIONS = {name: each for name, each in vars(properties).items() if type(each) is Functions}
 
 
 def test_an_entry_is_a_name_an_overload_or_a_family():
@@ -24,6 +25,14 @@ def test_no_name_is_misspelt(name):
         packet, _, overload = entry.partition(".")
         if not (packet.endswith("_") and packet[:-1] in SETS[name].names):  # not every operator works in place too
             assert overload in ("", *getattr(aten, packet).overloads()), entry
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_no_function_is_misspelt(name):
+    homes = torch, torch.Tensor, torch.nn.functional
+    for entry in FUNCTIONS[name].names - {"names", "has_names"}:  # newer versions of torch have no named tensors
+        stem = entry.removeprefix("_foreach_")
+        assert any(hasattr(home, each) for home in homes for each in (stem, stem.removesuffix("_"))), entry
 
 
 def test_the_derivative_of_each_activation_is_listed_as_linear():

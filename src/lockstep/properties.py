@@ -19,13 +19,66 @@ class Operators:
         self._patterns = [word for word in words if "*" in word]
         self._known: dict[Operator, bool] = {}
 
-    def __contains__(self, op: Operator) -> bool:
+    def __contains__(self, op: Operator | str) -> bool:
+        if isinstance(op, str):
+            return op in self.names
         if (found := self._known.get(op)) is None:
             name, overload = schema_of(op).name.removeprefix("aten::"), schema_of(op).overload_name
             named = name in self.names or f"{name}.{overload}" in self.names
             found = self._known[op] = named or any(fnmatchcase(name, pattern) for pattern in self._patterns)
         return found
 
+
+class Functions(Operators):
+    """A set of torch's functions, methods and attributes, by their names in Python."""
+
+
+# Capture, which sees calls before they become operators.
+
+# The guards on the inputs decide the answer, whatever the sizes are.
+ASKS_METADATA = Functions(
+    "dim ndimension element_size is_floating_point is_complex is_signed is_conj is_neg get_device result_type",
+    "has_names dense_dim sparse_dim",
+)
+METADATA_FIELD = Functions(
+    "ndim dtype device layout requires_grad is_leaf itemsize names is_cpu is_cuda is_meta is_sparse",
+    "is_sparse_csr is_nested is_quantized is_mkldnn is_mps is_xpu is_xla is_mtia is_ipu is_maia is_vulkan",
+)
+VIEW_FIELD = Functions("data T mT H mH real imag")
+SHAPE_FOLLOWS_DATA = Functions(
+    "nonzero argwhere masked_select bincount _unique _unique2 unique_dim unique_consecutive _pack_padded_sequence",
+    "_pad_packed_sequence combinations",
+)
+SEES_ADDRESSES = Functions(
+    "data_ptr const_data_ptr untyped_storage storage_offset is_set_to numpy set_ resize_ resize_as_ is_shared",
+    "is_pinned pin_memory record_stream _is_view is_inference from_file frombuffer",
+)
+CALLS_PYTHON = Functions("apply_ map_ map2_")
+CHANGES_THE_OBJECT = Functions("retain_grad as_subclass _make_subclass __new__ __init__")
+UNSEEN_BY_MODES = Functions("from_numpy frombuffer set_ as_subclass _make_subclass __new__ __init__")
+LEAVES_STRIDED_LAYOUT = Functions("to_sparse to_sparse_csr to_mkldnn sparse_coo_tensor")
+CHANGES_METADATA = Functions("t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_ detach_ requires_grad_")
+# Their native code takes the value of a tensor that is given for a size, or for `alpha` or `value`.
+TAKES_SIZES = Functions(
+    "view reshape expand repeat tile narrow select split split_with_sizes chunk unflatten topk roll pad",
+    "as_strided new_zeros new_ones new_empty new_full",
+)
+FACTORY = Functions("zeros ones empty full arange eye rand randn randint randperm linspace")
+TAKES_SCALARS = Functions("add sub addcmul addcdiv _foreach_add", in_place=True)
+# The values of their number arguments decide no shape, stride or dtype.
+_ARITHMETIC = (
+    "add sub rsub mul div true_divide addcmul addcdiv lerp clamp clamp_min clamp_max fill masked_fill eq ne lt le gt ge"
+)
+TAKES_RUNTIME_NUMBERS = Functions(
+    *(f"{name} _foreach_{name}" for name in _ARITHMETIC.split()),
+    "__add__ __radd__ __iadd__ __sub__ __isub__ __mul__ __rmul__ __imul__ __truediv__ __itruediv__ __div__ __idiv__",
+    "__eq__ __ne__ __lt__ __le__ __gt__ __ge__",
+    in_place=True,
+)
+# The kernel that they choose depends on the settings in `torch.backends`.
+READS_CONVOLUTION_SETTINGS = Functions(
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution lstm"
+)
 
 # Memory: what an operator reads, writes and returns.
 
