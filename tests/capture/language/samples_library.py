@@ -24,6 +24,7 @@ import threading
 import types
 import typing
 import weakref
+import zlib
 
 from capture.language.samples import Point, attempt, breaks
 
@@ -63,6 +64,19 @@ def sample_sets(n, state):
     seen = [n in members, sorted(members | {n}), members >= {1}, sorted(members.difference([1])), len(members)]
     members -= {7}
     return seen, n in frozenset(members), n in {0, 2}, attempt(members.remove, 9), attempt(lambda: {[]})[0]
+
+
+def sample_checksums(n, state):
+    state.count += 1
+    seed = zlib.crc32(b"dropout", state.count)
+    return seed, zlib.crc32(f"layer.{n}".encode()) % 8, zlib.adler32(b"ab", n), attempt(zlib.crc32, "text")
+
+
+@breaks
+def sample_checksum_of_a_buffer_that_changes(n, state):
+    buffer = vars(state).setdefault("buffer", bytearray(1))
+    buffer[0] += 1
+    return zlib.crc32(buffer)
 
 
 def sample_builtins(n, state):

@@ -17,6 +17,7 @@ import threading
 import types
 import warnings
 import weakref
+import zlib
 from typing import Any
 
 from lockstep.capture.contents import behind_proxy, fetch, lookup
@@ -178,7 +179,7 @@ def _json(rec: Recording, function: Any, value: Any, /, **options: Any) -> Any:
     return derive(rec, function, pinned(rec, value), **pinned(rec, options))
 
 
-rule(sys.intern)(derive)
+rule(sys.intern, zlib.crc32, zlib.adler32)(derive)
 redirect(functools.cached_property.__get__, prelude.cached_property)
 
 
