@@ -88,7 +88,11 @@ class Rerun(Exception):
 
 
 class Misfit(Rerun):
-    """The sizes or strides of a program's varying inputs are outside what it was compiled for. It has not started."""
+    """Some sizes or strides are outside what a program was compiled for. `where` is set if they depend on data."""
+
+    def __init__(self, reason: str, where: Location | None = None) -> None:
+        super().__init__(reason)
+        self.where = where
 
 
 def is_strict() -> bool:

@@ -135,6 +135,21 @@ EXACT_META_KERNEL = Operators(
 ATTENTION = Operators("*attention*")
 BACKWARD = Operators("*backward*")
 
+# With the elementwise operators, those whose graphs for larger sizes also hold where a measured size is 0 or 1.
+HOLDS_WHEN_EMPTY = Operators(
+    "view _unsafe_view _reshape_alias as_strided expand t transpose permute unsqueeze detach alias view_as_*",
+    "_to_copy clone copy fill zero masked_fill where arange scalar_tensor bernoulli normal uniform rand* cat stack",
+    "empty empty_like new_empty* zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full",
+    "index index_select gather embedding embedding_dense_backward index_put _index_put_impl index_add index_copy",
+    "scatter scatter_add nonzero_static searchsorted sort cumsum select_backward slice_backward",
+    "mm addmm bmm baddbmm sum mean any all native_layer_norm native_layer_norm_backward",
+    "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data nll_loss_forward nll_loss_backward",
+    "mse_loss* smooth_l1_loss* huber_loss* binary_cross_entropy* log_sigmoid_* _assert_async lockstep::*",
+    in_place=True,
+)
+# These do so too, unless that size is the one of their `dim`.
+ACTS_ALONG_DIM = Operators("select slice squeeze.dim split split_with_sizes unbind max.dim min.dim argmax argmin topk")
+
 # Algebra and cost.
 
 CONVOLUTION = Operators("convolution convolution_backward")

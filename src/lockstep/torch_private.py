@@ -54,9 +54,10 @@ def run_shared_kernel(op: Operator, args: Any, kwargs: Any) -> Any:
     )
 
 
-def assert_later(condition: torch.Tensor) -> None:
-    """An operator call that raises if `condition` is false."""
-    torch._assert_async(condition)
+assert_later = torch._assert_async
+"""An operator call that raises if its argument is false."""
+
+ctc_forward, ctc_backward = torch.ops.aten._ctc_loss.Tensor, torch.ops.aten._ctc_loss_backward.Tensor
 
 
 def resolve_overload(name: str, args: Any, kwargs: Any) -> Operator:
@@ -146,6 +147,7 @@ HAS_TORCH_FUNCTION = (
     torch._C._has_torch_function_variadic,
 )
 FUNCTION_HOLDERS = [vars(torch._C)[name] for name in ("_VariableFunctions", "_nn", "_linalg", "_fft", "_special")]
+unique, unique_consecutive = torch._unique2, FUNCTION_HOLDERS[0].unique_consecutive
 
 THREAD_HOOKS: dict[str, tuple[Any, ...]] = {
     "a torch dispatch mode": (torch._C._len_torch_dispatch_stack,),

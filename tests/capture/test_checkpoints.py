@@ -61,6 +61,20 @@ def test_new_masks_without_the_saved_random_state(backend):
 
 
 @places
+def test_the_reentrant_form_runs_without_gradients_and_accumulates_each_time(place, backend):
+    def build():
+        model = mlp()
+        model[0].weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+
+        def block(h):
+            return model(h) + torch.is_grad_enabled()
+
+        return model, lambda x: FORMS["reentrant"](block, FORMS["reentrant"](block, model(x))).square().mean()
+
+    compare_training(build, backend, place)
+
+
+@places
 @pytest.mark.parametrize("form", ("plain", "reentrant"))
 def test_recomputation_repeats_side_effects(form, place, backend):
     def build():

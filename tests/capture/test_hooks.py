@@ -124,3 +124,19 @@ def test_a_hook_that_cannot_be_recorded_is_a_break(backend):
 
     jit = compare(training(build), backend=backend, graphs=2, breaks=1)
     assert "hook" in str(jit.last.breaks[0])
+
+
+@places
+def test_hooks_on_parallel_branches_run_in_eagers_order(place):
+    def build():
+        model, log = torch.nn.ModuleList(mlp() for _ in range(4)), []
+
+        def loss_of(x):
+            branches = [block(x) for block in model]
+            for number, branch in enumerate(branches):
+                branch.register_hook(lambda grad, number=number: log.append(number))
+            return (branches[0] * branches[3] + branches[2] * branches[1]).mean()
+
+        return model, loss_of, log
+
+    compare_training(build, "fuse", place)

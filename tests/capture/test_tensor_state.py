@@ -191,3 +191,16 @@ def test_the_layout_of_gradients_is_released_after_compiling():
         return seen
 
     compare(scenario, breaks=1, backend="fuse")
+
+
+def test_a_leaf_made_in_the_step_keeps_its_gradient(backend):
+    def scenario(jit):
+        @jit
+        def saliency(x):
+            x = x.detach().requires_grad_()
+            x.sin().sum().backward()
+            return x
+
+        return [saliency(torch.randn(rows, 3)).grad for rows in (2, 2, 4, 5, 6)]
+
+    compare(scenario, backend=backend)

@@ -50,6 +50,7 @@ class OwnRule(torch.autograd.Function):
     forward = staticmethod(lambda x: x * 2)
     setup_context = staticmethod(lambda ctx, inputs, output: None)
     backward = staticmethod(lambda ctx, grad: grad * 3)
+    jvp = staticmethod(lambda ctx, tangent: tangent * 5)
     vmap = staticmethod(lambda info, in_dims, x: (OwnRule.apply(x) + info.batch_size, in_dims[0]))
 
 
@@ -68,6 +69,7 @@ USES = {
     "batched gradients": lambda model, x: torch.autograd.functional.jacobian(model, x[0], True, vectorize=True),
 }
 WITH_FUNCTIONS = {
+    "under jvp": lambda model, x: sum(func.jvp(lambda x: OwnRule.apply(model(x)), (x,), (x.cos(),))),
     "under grad": lambda model, x: func.grad(lambda x: Exp.apply(model(x)).sum())(x),
     "under vmap": lambda model, x: func.vmap(func.grad(lambda row: Exp.apply(model(row)).sum()))(x),
     "its own rule": lambda model, x: func.vmap(OwnRule.apply)(model(x)),

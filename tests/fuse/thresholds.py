@@ -53,7 +53,10 @@ def watch_passes(monkeypatch):
 
     def contents(graph):
         """A pass may make a new loop that is equal to the old one."""
-        return [(node.reads, node.defines, type(node)) for node in getattr(graph, "nodes", graph)]
+        return [
+            (node.reads, node.defines, type(node), getattr(node, "body", None))
+            for node in getattr(graph, "nodes", graph)
+        ]
 
     spy(runner, "run_pass")
     spy(fusion, "hoist", "hoist")

@@ -71,9 +71,8 @@ class Attempt:
     def abandon_for(self, hints: dict[Hint, str]) -> None:
         """Abandon, with several hints and their reasons. Where breaks are not allowed, the first is an error."""
         hint, reason = next(iter(hints.items()))
-        allowed = self.policy.may_break or all(each.kind is Kind.LATER_BACKWARD for each in hints)
-        self.abandon(reason, hint if allowed else None)
-        self.new_hints |= hints if allowed else {}
+        self.abandon(reason, hint if self.policy.may_break else None)
+        self.new_hints |= hints if self.policy.may_break else {}
 
     def abandon_unbuildable(self, reason: str) -> None:
         self.abandon_for(self.handed_over) if self.handed_over and not self.abandoned else self.abandon(reason)

@@ -145,7 +145,7 @@ class Dispatcher:
                     continue
                 call.frames = state.frames if type(state) is Suspended else None
             except Misfit as misfit:
-                position.misfit = misfit.reason
+                position.misfit = misfit.reason, Hint(Kind.TENSOR_BRANCH, misfit.where) if misfit.where else None
                 continue
             except Rerun as rerun:
                 if graph is None or rerun.check is None:

@@ -37,8 +37,8 @@ class Kind(IntEnum):
     FAILED_OUTPUT = auto()  # printing or logging, which raised an error when it was deferred
     TRAINING_LOOP = auto()  # starting the next iteration
     NO_TRAINING_LOOP = auto()  # no break: backward is called many times, but there is no loop to break at
-    LATER_BACKWARD = auto()  # no break: the backward of this reentrant checkpoint is outside the segment
     OPTIMIZER_STATE = auto()  # no break: the optimizer's state was created ahead once, and is not again
+    MEASURED_SIZE = auto()  # no break: an integer from a tensor is used as a size, and not pinned
     DYNAMIC_SHAPES = auto()  # no break: there is at least one DYNAMIC_DIM hint
     DYNAMIC_DIM = auto()  # no break: the size is symbolic, and `subject` is the input's name and the dim
 

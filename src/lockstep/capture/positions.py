@@ -16,7 +16,9 @@ class Position:
         self.variants: list[Segment] = []
         self.budget = Budget()
         self.latest_reason = ""
-        self.misfit = ""  # why a program last turned down sizes that its guards let through
+        self.misfit: tuple[str, Hint | None] | None = (
+            None  # why a program last turned down sizes that its guards let through
+        )
 
     def add(self, segment: Segment) -> None:
         self.variants = [segment, *(each for each in self.variants if each is not segment)][:MOST_VARIANTS]
@@ -33,12 +35,14 @@ class Position:
     def diagnose(self, failed_checks: Any, roots: tuple[Any, ...], policy: Policy) -> tuple[str, Hint | None]:
         """Why no variant fits, and the hint to adopt if that keeps happening. A changed size is dynamic at once."""
         if failed_checks:
-            where = failed_checks[-1][0]
+            where, _, expected = failed_checks[-1]
+            if type(expected) is int and policy.learn([Hint(Kind.MEASURED_SIZE, where)]):
+                return f"a number from a tensor at {where} has changed", None
             return f"a branch on a tensor's value at {where} went another way", Hint(Kind.TENSOR_BRANCH, where)
         scripts = [segment.script for segment in self.variants[:4]]
         failures = [script.first_failure(*roots) for script in scripts]
         if None in failures or not failures:
-            return self.misfit or "first seen", None
+            return self.misfit or ("first seen", None)
         script, nearest = max(zip(scripts, filter(None, failures), strict=True), key=lambda pair: pair[1].position)
         step = nearest.step
         # A size is often pinned as a number before its tensor is checked.

@@ -11,14 +11,14 @@ from dataclasses import replace
 
 from lockstep.fuse.ir import Launch
 from lockstep.graph import layout, uses
-from lockstep.graph.ir import Graph, Node, Op, Value
+from lockstep.graph.ir import Graph, Measure, Node, Op, Value
 from lockstep.graph.loops import STORE, Assert, Const, Expr, Gather, Loop, Scatter, takes
 
 
 def can_fail(node: Node) -> bool:
     if isinstance(node, Launch):
         return bool(node.failures)
-    return isinstance(node, Op) or (isinstance(node, Loop) and isinstance(node.action, Assert))
+    return isinstance(node, Op | Measure) or (isinstance(node, Loop) and isinstance(node.action, Assert))
 
 
 def _is_range_check(node: Node) -> bool:

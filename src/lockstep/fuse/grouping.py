@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from lockstep.graph import layout, loops
-from lockstep.graph.ir import Live, Node, Value, View
+from lockstep.graph.ir import Live, Measure, Node, Value, View
 from lockstep.graph.loops import Assert, Loop, ReduceColumns, ReduceRows, Scatter, Store
 from lockstep.graph.sizes import hint
 
@@ -45,13 +45,13 @@ class Group:
 
 
 def group(nodes: Sequence[Node], commit: int, writes: Container[Value] = ()) -> list[Group]:
-    """Groups in a valid order. No node from position `commit` on is moved before it.
+    """Groups in a valid order. No node from position `commit` on is moved before it, and none before a `Measure`.
 
     No check is moved past a scatter that defines one of `writes`, and no reader of a value past a scatter into it.
     """
     state = _Grouping()
     for place, node in enumerate(nodes):
-        if place == commit:
+        if place == commit or isinstance(node, Measure):
             state.earliest = place
         if place == commit or any(value in writes for value in loops.takes(node)):
             _fix(state.checks)

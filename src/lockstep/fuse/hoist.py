@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from lockstep.fuse.commit import can_fail
 from lockstep.fuse.ir import Launch
-from lockstep.graph.ir import Graph, Node, Value
+from lockstep.graph.ir import Graph, Measure, Node, Value
 from lockstep.graph.sizes import hint
 
 _FEW_BYTES = 64
@@ -36,6 +36,7 @@ def hoist(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
             after += [made.get(value, 0) for value in node.reads]
             place = max(commit if written or can_fail(node) else earliest, *after, 0)
         places[node] = place
+        earliest = place if isinstance(node, Measure) else earliest
         commit = max(commit, place) if can_fail(node) else commit
         made.update(dict.fromkeys(node.defines, place))
         for value in node.reads:

@@ -146,6 +146,23 @@ class Require:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Measure:
+    """Gives the measured sizes in `names` the value in `count`. No node that mentions one may come earlier."""
+
+    count: Value
+    names: tuple[str, ...]
+    where: Location
+
+    @property
+    def reads(self) -> list[Value]:
+        return [self.count]
+
+    @property
+    def defines(self) -> list[Value]:
+        return []
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Graph:
     """Nodes are in a valid order, which for those that draw random numbers is also eager's.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -35,6 +35,7 @@ class Signature:
     patterns: tuple[Pattern, ...]
     guards: tuple[str, ...]
     example: Geometry
+    measured: tuple[str, ...] = ()  # the symbols that depend on data, whose guards wait for them
 
     def geometry(self, tensors: Sequence[torch.Tensor]) -> Geometry:
         return tuple([(tensors[each.position].shape, tensors[each.position].stride()) for each in self.patterns])
@@ -43,7 +44,7 @@ class Signature:
         given = list(zip(self.patterns, geometry, strict=True))
         binding = Binding({name: shape[dim] for pattern, (shape, _) in given for dim, name in pattern.symbols})
         for guard in self.guards:
-            if not binding.evaluate(guard):
+            if names_in(guard).isdisjoint(self.measured) and not binding.evaluate(guard):
                 raise Misfit(f"the sizes {[tuple(shape) for shape, _ in geometry]} don't satisfy {guard}")
         for pattern, (shape, strides) in given:
             wanted_shape, wanted_strides = (tuple(map(binding.size, each)) for each in (pattern.shape, pattern.strides))
@@ -54,7 +55,7 @@ class Signature:
 
 
 class Binding:
-    """The value of each size in one call."""
+    """The value of each size in one call. A size that has not been measured yet is taken at its upper bound."""
 
     def __init__(self, symbols: dict[str, int]) -> None:
         self.key = tuple(symbols.values())
@@ -69,12 +70,20 @@ class Binding:
         if type(size) is not Size:
             return size
         if size not in self._known:
-            self._known[size] = sizes.evaluate(size.terms, self.value)
+            is_known = self.has(sizes.measured(size))
+            self._known[size] = (
+                sizes.evaluate(size.terms, self.value) if is_known else self.size(sizes.upper_bound(size))
+            )
         return self._known[size]
 
     def value(self, variable: Variable) -> int:
         found = self._scope.get(variable.source)
-        return found if type(found) is int else int(self.evaluate(variable.source))
+        if type(found) is int:
+            return found
+        return int(self.evaluate(variable.source)) if variable.bound is None else self.size(variable.bound)
+
+    def has(self, names: Iterable[str]) -> bool:
+        return all(name in self._symbols for name in names)
 
     def with_symbols(self, more: dict[str, int]) -> Binding:
         return Binding(self._symbols | more)
@@ -83,6 +92,10 @@ class Binding:
 @lru_cache(maxsize=4096)
 def _compiled(source: str) -> Any:
     return compile(source, "<size>", "eval")
+
+
+def names_in(source: str) -> frozenset[str]:
+    return frozenset(_compiled(source).co_names)
 
 
 _Maker = Callable[[Binding, dict[Value, Value]], Any]
@@ -96,14 +109,17 @@ class Template:
 
     def __init__(self, part: Any, opaque: tuple[type, ...] = (), varies: bool = True) -> None:
         self._opaque = opaque
+        self.measured: set[str] = set()  # the measured sizes that it mentions, other than as the sizes of values
         self._make = (varies and self._maker(part)) or (lambda binding, values: part)
 
-    def at(self, binding: Binding) -> Any:
-        return self._make(binding, {})
+    def at(self, binding: Binding, values: dict[Value, Value] | None = None) -> Any:
+        """`values` has the copies of values that were made before, and gets those that are made now."""
+        return self._make(binding, {} if values is None else values)
 
     def _maker(self, part: Any) -> _Maker | None:
         kind = type(part)
         if kind is Size:
+            self.measured |= sizes.measured(part)
             return lambda binding, values: binding.size(part)
         if kind is Value:
             if type(part.size) is not Size:

@@ -22,10 +22,15 @@ class Undecided(Exception):
 
 
 class Variable(NamedTuple):
-    """An input's size, or a formula in those that is no polynomial. `source` is Python."""
+    """An input's size, or a formula in those that is no polynomial. `source` is Python.
+
+    One with a `bound` is *measured*: it depends on data, and is known only once its `Measure` node has run. It may turn
+    out to be 0 or 1, and lowering guards against that wherever an operator would then do something else.
+    """
 
     source: str
     hint: int
+    bound: int | None = None  # in the inputs' sizes
 
 
 Monomial = tuple[Variable, ...]  # sorted, with a repeat for each power
@@ -103,8 +108,22 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
     __index__ = __int__ = __float__ = __truediv__ = __rtruediv__ = __pow__ = _undecided
 
 
-def variable(source: str, value: int) -> int:
-    return Size((((Variable(source, value),), 1),))
+def variable(source: str, value: int, bound: int | None = None) -> int:
+    return Size((((Variable(source, value, bound),), 1),))
+
+
+def measured(*sizes: Any) -> set[str]:
+    """The names of the measured variables in some sizes."""
+    found = (each for size in sizes if type(size) is Size for monomial, _ in size.terms for each in monomial)
+    return {each.source for each in found if each.bound is not None}
+
+
+def upper_bound(size: int) -> int:
+    """A size with no measured variable that is never below this one."""
+    if not measured(size):
+        return size
+    rising = tuple((m, scale) for m, scale in _terms(size) if scale > 0 or all(each.bound is None for each in m))
+    return evaluate(rising, lambda each: variable(*each) if each.bound is None else each.bound)
 
 
 def hint(size: int) -> int:

@@ -54,7 +54,7 @@ class LoggingReplay(Replay):
     def run(self) -> list[Any]:
         outputs = super().run()
         for var, ctx in zip(self.trace.outputs, outputs, strict=True):
-            if isinstance(var, Handle):
+            if isinstance(var, Handle) and torch_private.is_python_node(ctx):
                 setattr(ctx, LATER_BACKWARD, _pass_nothing_on)
         self._name_edges(self.trace.outputs)
         return outputs
@@ -186,7 +186,17 @@ def cut(
             inputs[reader][edge] = None
         elif (writer := home[step[edge[0]]]) != reader:
             inputs[reader][edge] = outputs[writer][edge] = None
-    return [Piece(tuple(inputs[key]), tuple(outputs[key])) for key in order]
+    import networkx
+
+    # Autograd runs the latest node that is ready, so pieces are made in their calls' order, for the sake of hooks.
+    latest, depends = {key: call for call, key in sorted(home.items())}, networkx.DiGraph()
+    depends.add_nodes_from(order)
+    needs = (
+        (home[step[e[0]]], key) for key in order for edge in inputs[key] if (e := aliases.get(edge, edge))[0] in step
+    )
+    depends.add_edges_from(pair for pair in needs if pair[0] < pair[1])
+    ordered = networkx.lexicographical_topological_sort(depends, key=lambda key: (key[:2], latest[key]))
+    return [Piece(tuple(inputs[key]), tuple(outputs[key])) for key in ordered]
 
 
 def backward_through(

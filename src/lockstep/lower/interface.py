@@ -11,6 +11,7 @@ import torch
 from lockstep import torch_private
 from lockstep.graph import layout
 from lockstep.graph.ir import View
+from lockstep.graph.sizes import measured
 from lockstep.lower.pairs import as_real
 from lockstep.lower.stand_ins import StandIns
 
@@ -89,7 +90,9 @@ class Results:
             return Result(self.made[position].base, geometry, view_of=position)
         is_base = False
         if view.value not in self.bases:
-            is_base = layout.covers(view)
+            is_base = layout.covers(view) and not measured(
+                view.value.size
+            )  # whose buffer is made before its size is known
             self.bases[view.value] = self._first_output + len(self.buffers)
             self.buffers.append(view if is_base else view.value.flat())
         base = self.bases[view.value]

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph.ir import Graph
 from lockstep.graph.signature import Pattern, Signature
+from lockstep.graph.sizes import LEAST
 from lockstep.lower.interface import Interface, Results
 from lockstep.lower.pending import PendingBackward, PendingForward
 from lockstep.lower.rehearsal import Rehearsal, fresh_modes
 from lockstep.lower.spent import Histories
 from lockstep.lower.stand_ins import StandIns
 from lockstep.trace.ir import NumberVar, Trace
+
+if TYPE_CHECKING:
+    from lockstep.lower.symbolic import SymbolicStandIns
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +41,32 @@ def lower(trace: Trace) -> Lowered:
 
 
 def lower_symbolically(trace: Trace) -> Lowered:
-    """Finding that two sizes must be equal starts it again, so that the graph has one name for both."""
+    """A measured size that was 0 or 1 keeps that value if the trace depends on its being so small."""
+    from lockstep.lower.measured import MeasuredStandIns
     from lockstep.lower.symbolic import SymbolicStandIns
 
-    stand_ins, known = SymbolicStandIns(trace), -1
+    fixed: set[NumberVar] = set()
+    while measurements := trace.measurements():
+        stand_ins = MeasuredStandIns(trace, fixed)
+        try:
+            lowered = _lower_with_symbols(trace, stand_ins)
+            if not (special := stand_ins.contradicted()):
+                return lowered
+        except Unsupported:
+            if (special := {node.result for node in measurements if node.result.example < LEAST}) <= fixed:
+                raise
+        if special <= fixed:
+            raise Unsupported("the sizes that depend on the data can't be followed")
+        fixed |= special
+    return _lower_with_symbols(trace, SymbolicStandIns(trace))
+
+
+def _lower_with_symbols(trace: Trace, stand_ins: SymbolicStandIns) -> Lowered:
+    """Finding that two sizes must be equal starts it again, so that the graph has one name for both."""
+    known = -1
     while known != stand_ins.shapes.equalities():
         known = stand_ins.shapes.equalities()
+        stand_ins.restart()
         lowered = _lower(trace, stand_ins)
         stand_ins.shapes.equate_factors()
     return replace(lowered, signature=stand_ins.signature())
@@ -52,7 +77,10 @@ def _lower(trace: Trace, stand_ins: StandIns) -> Lowered:
         rehearsal = Rehearsal(trace, stand_ins)
         with rehearsal.recorder:
             returned = zip(trace.outputs, rehearsal.run(), strict=True)
-            outputs = [rehearsal.held(var) if isinstance(var, NumberVar) else value for var, value in returned]
+            kept = rehearsal.kept_states
+            outputs = [
+                rehearsal.held(var) if isinstance(var, NumberVar) else kept.get(var, value) for var, value in returned
+            ]
             rehearsal.recorder.draws.require_at_end()
             if any(getattr(output, "grad_fn", None) for output in outputs):
                 outputs += [tensor for each in rehearsal.applications.values() for tensor in each.saved_tensors()]

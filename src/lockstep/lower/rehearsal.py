@@ -13,8 +13,8 @@ import torch
 
 from lockstep import torch_private
 from lockstep.errors import Unsupported
-from lockstep.graph.ir import NUMBER_DTYPES, Failure, Graph, Value, View
-from lockstep.graph.sizes import hint
+from lockstep.graph.ir import NUMBER_DTYPES, Failure, Graph, Measure, Value, View
+from lockstep.graph.sizes import LEAST, hint, measured
 from lockstep.lower.builder import GraphBuilder
 from lockstep.lower.functions import Application
 from lockstep.lower.history import LoggingReplay
@@ -34,6 +34,8 @@ _KEEPING_FORMULAS: dict[str, Any] = {
     "min": torch.sym_min,
     "max": torch.sym_max,
 }
+_COMPARISONS = {"bool": "{} != 0", "eq": "{} == {}", "ne": "{} != {}"}
+_COMPARISONS |= {"lt": "{} < {}", "le": "{} <= {}", "gt": "{} > {}", "ge": "{} >= {}"}
 
 
 @contextmanager
@@ -58,6 +60,8 @@ class Rehearsal(LoggingReplay):
         self.numbers = Numbers(self.builder)
         self.pinned: dict[NumberVar, None] = {}
         self._from_sizes: dict[NumberVar, trace_ir.Arithmetic] = {}  # numbers held in views that sizes went into
+        self.kept_states: dict[Any, torch.Tensor] = {}  # for each random state that is a result, by its handle
+        self._measured: dict[trace_ir.Item, Any] = {}
         self._takes_numbers = False
         self.lock = threading.Lock()  # for lowering a backward, which any thread may be the first to need
         self._later = {var for var in trace.outputs if isinstance(var, Handle)}
@@ -99,6 +103,8 @@ class Rehearsal(LoggingReplay):
 
     def call(self, node: trace_ir.Call) -> Any:
         if node.target is torch.get_rng_state or node.target is callbacks.random_state:
+            if node.result in self._later:
+                self.kept_states[node.result] = self.stand_ins.create(self.recorder.draws.state(self.builder))
             return self.random_state()
         if node.target is torch.set_rng_state or node.target is callbacks.set_random_state:
             return self.set_random_state(self.values[node.args[0]])
@@ -165,7 +171,7 @@ class Rehearsal(LoggingReplay):
         if type(self.values[number]) is not View:
             return self.values[number]
         if number in self._from_sizes and number not in self.pinned:
-            return _on_sizes(self._from_sizes[number].op, list(map(self._exact, self._from_sizes[number].args)))
+            return self._on_sizes(self._from_sizes[number].op, list(map(self._exact, self._from_sizes[number].args)))
         self._pin(number)
         return number.example
 
@@ -186,9 +192,16 @@ class Rehearsal(LoggingReplay):
             _check_against_recording(template.type, self.stand_ins.type_of(value))
         super().bind(template, value)
 
-    def item(self, node: trace_ir.Item) -> View:
+    def item(self, node: trace_ir.Item) -> Any:
         element = self.stand_ins.view(torch_private.unwrapped(self.values[node.tensor]))
-        return self.numbers.copy(element, NUMBER_DTYPES[type(node.result.example)])
+        number = self.numbers.copy(element, NUMBER_DTYPES[type(node.result.example)])
+        if node.bound is None:
+            return number
+        if node in self._measured:  # a later backward is recomputing it
+            return self._measured[node]
+        self._measured[node], names = self.stand_ins.measure(node.result, self.stand_ins.size(self._exact(node.bound)))
+        self.builder.add(Measure(number.value, names, node.where))
+        return self._measured[node]
 
     def query(self, node: trace_ir.Query) -> Any:
         answer = super().query(node)
@@ -198,7 +211,7 @@ class Rehearsal(LoggingReplay):
         variables = [arg for arg in node.args if isinstance(arg, NumberVar)]
         sized = [var for var in variables if type(self.values[var]) is not View]
         if len(sized) == len(variables) and type(node.result.example) is not float:
-            return _on_sizes(node.op, list(map(self._exact, node.args)))
+            return self._on_sizes(node.op, list(map(self._exact, node.args)), node.result.example)
         if sized or any(var in self._from_sizes for var in variables):
             self._from_sizes[node.result] = node
         args = [self.held(arg) if isinstance(arg, NumberVar) else arg for arg in node.args]
@@ -212,17 +225,28 @@ class Rehearsal(LoggingReplay):
         elif not value == node.number.example:  # noqa: SIM201 (asking a formula this is what guards it)
             raise Unsupported(f"lowering gives {value} where eager gave {node.number.example}")
 
-
-def _on_sizes(op: str, args: list[Any]) -> Any:
-    """A comparison is decided now, and PyTorch guards the outcome."""
-    result = _KEEPING_FORMULAS.get(op, OPERATORS[op])(*args)
-    return bool(result) if isinstance(result, torch.SymBool) else result
+    def _on_sizes(self, op: str, args: list[Any], recorded: Any = None) -> Any:
+        """A comparison is decided now, and guarded. PyTorch would take a measured size to be at least 2."""
+        sizes = [self.stand_ins.size(arg) if type(arg) is torch.SymInt else arg for arg in args]
+        if measured(*sizes) and type(recorded) is bool and op in _COMPARISONS:
+            self.stand_ins.assume(f"({_COMPARISONS[op].format(*sizes)}) is {recorded}")
+            return recorded
+        if measured(*sizes) and op not in ("add", "sub", "mul", "neg", "int"):
+            for size in filter(measured, sizes):
+                self.stand_ins.assume(f"{size} >= {LEAST}")
+        result = _KEEPING_FORMULAS.get(op, OPERATORS[op])(*args)
+        return bool(result) if isinstance(result, torch.SymBool) else result
 
 
 def _check_against_recording(recorded: TensorType, lowered: TensorType) -> None:
     """Capture has already acted on the recorded type, so a stand-in that differs would make the graph wrong."""
     if lowered == recorded:
         return
+    if measured(*lowered.shape, *lowered.strides) and (len(lowered.shape), lowered.dtype) == (
+        len(recorded.shape),
+        recorded.dtype,
+    ):
+        return  # a size of 0 or 1 has another hint
     lowered = replace(lowered, shape=tuple(map(hint, lowered.shape)), strides=tuple(map(hint, lowered.strides)))
     if (lowered.shape, lowered.dtype) == (recorded.shape, recorded.dtype):
         strides = zip(lowered.shape, lowered.strides, recorded.strides, strict=True)

@@ -16,7 +16,7 @@ from lockstep.graph.layout import span
 from lockstep.lower import blanks
 from lockstep.lower.probe import Outcome, Probe, require_plain
 from lockstep.torch_private import Operator
-from lockstep.trace.ir import TensorType, TensorVar
+from lockstep.trace.ir import NumberVar, TensorType, TensorVar
 
 NO_DATA = "PyTorch reads a tensor's data to decide what to run"
 
@@ -72,6 +72,14 @@ class StandIns:
 
     def geometry(self, tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
         return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+    def measure(self, number: NumberVar, bound: int) -> tuple[Any, tuple[str, ...]]:
+        """What to use for a size that depends on data, and the names that its value is to be given."""
+        raise Unsupported("the size of a result depends on the data")
+
+    def assume(self, condition: str) -> None:
+        """Add a guard on measured sizes."""
+        raise NotImplementedError
 
     def assumptions(self) -> tuple[str, ...]:
         """What has been assumed of sizes so far, as Python conditions."""

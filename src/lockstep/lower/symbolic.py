@@ -39,6 +39,9 @@ class SymbolicStandIns(StandIns):
         self._formulas: dict[sizes.Variable, torch.SymInt] = {}
         self._outcomes: dict[Any, Outcome] = {}
 
+    def restart(self) -> None:
+        """Called before each run of the trace."""
+
     def input_type(self, var: TensorVar) -> TensorType:
         """A stride that equals the extent of the dimensions inside it is taken to follow them. Others are constants."""
         kind = var.type
@@ -57,10 +60,8 @@ class SymbolicStandIns(StandIns):
         patterns, example = [], []
         for position, var in enumerate(self.trace.tensors):
             if var in self.trace.varying:
-                kind, symbols = (
-                    self.input_type(var),
-                    tuple((dim, self._names[var, dim]) for dim in self.trace.varying[var]),
-                )
+                kind = self.input_type(var)
+                symbols = tuple((dim, self._names[var, dim]) for dim in self.trace.varying[var])
                 patterns.append(Pattern(position, kind.shape, kind.strides, symbols))
                 example.append((var.type.shape, var.type.strides))
         return Signature(tuple(patterns), self.assumptions(), tuple(example))
@@ -68,7 +69,7 @@ class SymbolicStandIns(StandIns):
     def assumptions(self) -> tuple[str, ...]:
         """In an order in which each is safe to evaluate once those before it hold."""
         symbols = [f"{name} >= {sizes.LEAST}" for name in self._names.values()]
-        formulas = [f"{each.source} >= {sizes.LEAST}" for each in self._formulas]
+        formulas = [f"{each.source} >= {sizes.LEAST}" for each in self._formulas if each.bound is None]
         return tuple(dict.fromkeys((*symbols, *self.shapes.guards(), *formulas)))
 
     def geometry(self, tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
@@ -78,7 +79,8 @@ class SymbolicStandIns(StandIns):
         """A dimension that varies is never 0 or 1. Asking makes PyTorch guard the answer."""
         shape = list(map(self.size, numbers))
         for dim, number in enumerate(numbers):
-            if type(shape[dim]) is Size and not sizes.always_below(1, shape[dim]) and number < sizes.LEAST:
+            may_be_small = not (sizes.always_below(1, shape[dim]) or sizes.measured(shape[dim]))
+            if type(shape[dim]) is Size and may_be_small and number < sizes.LEAST:
                 shape[dim] = int(number)
         return tuple(shape)
 

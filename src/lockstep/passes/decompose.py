@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema, uses
-from lockstep.graph.ir import Graph, Live, Node, Op, Require, Scalar, Value, View
+from lockstep.graph.ir import Graph, Live, Measure, Node, Op, Require, Scalar, Value, View
 from lockstep.graph.loops import POSITION, STORE, Apply, Assert, Attention, Loop, Matmul
 from lockstep.graph.sizes import Undecided, hint
 from lockstep.graph.writes import Write, partial_writes
@@ -27,7 +27,7 @@ def decompose(graph: Graph, keep: Collection[str] = (), abilities: Abilities = B
             if node is write.first:
                 state.write(write)
             continue
-        if isinstance(node, Op | Require | Attention):
+        if isinstance(node, Op | Require | Measure | Attention):
             node = uses.with_values(node, state.same)
         if isinstance(node, Require):
             node = Loop(Assert(node.failure), node.condition.numel, (layout.walk(node.condition),), None, node.where)

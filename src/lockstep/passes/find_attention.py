@@ -15,6 +15,7 @@ import torch
 from lockstep.graph import layout, schema, uses
 from lockstep.graph.ir import Graph, Node, Op, Value, View
 from lockstep.graph.loops import Attention
+from lockstep.graph.sizes import measured
 from lockstep.passes import partition
 
 aten = torch.ops.aten
@@ -116,6 +117,7 @@ class _Match:
         weights = _made(softmax)
         self.shape = (1, *weights.shape) if len(weights.shape) == 3 else weights.shape
         _need(len(self.shape) == 4 and weights.numel and weights.dtype in (torch.float32, torch.float64))
+        _need(not measured(*self.shape))  # there may be no keys
         _need(softmax.args[1] in (-1, len(weights.shape) - 1) and _in_order(weights))
         forward = self._forward(softmax)
         if slope := links.reader(softmax, "_softmax_backward_data", 1):

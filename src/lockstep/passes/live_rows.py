@@ -20,7 +20,7 @@ from lockstep import properties
 from lockstep.graph import layout, schema, uses
 from lockstep.graph.ir import Graph, Live, Node, Op, Value, View, operands
 from lockstep.graph.loops import Partition
-from lockstep.graph.sizes import Undecided, hint, quotient
+from lockstep.graph.sizes import Undecided, hint, measured, quotient
 from lockstep.passes import row_wise
 from lockstep.passes.row_wise import Role
 
@@ -93,7 +93,7 @@ _Choice = _Labelled | _OneToken
 
 
 def skip_dead_rows(graph: Graph) -> Graph:
-    for choice in dict.fromkeys(_choices(graph)):
+    for choice in dict.fromkeys(each for each in _choices(graph) if not measured(each.rows)):
         with suppress(Undecided):  # skipping is worth less than keeping the sizes symbolic
             region = _Region(graph, choice)
             if any(role is not Role.ROWS for role in region.roles.values()):  # else there is no product to save

@@ -11,6 +11,7 @@ from lockstep.fuse.ir import Launch
 from lockstep.graph import uses
 from lockstep.graph.ir import Graph, Node, Op, Value
 from lockstep.graph.loops import Matmul
+from lockstep.graph.sizes import measured
 from lockstep.plan.allocator import Allocator, DeferredAllocator, padded
 
 
@@ -75,7 +76,7 @@ def plan_memory(graph: Graph, told_where: Container[Node] = (), deferred: Deferr
             if donor is not None:
                 places[value] = places[donor]
                 del dying[donor]
-            elif value in returned:
+            elif value in returned and not measured(value.size):  # which would have less room than is planned
                 places[value] = Place(Region.RETURNED, len(last_uses))
                 last_uses.append(position)
             else:

@@ -13,7 +13,7 @@ import torch
 from lockstep import torch_private
 from lockstep.errors import EagerWarning, Rerun, Unsupported, describe_fault
 from lockstep.graph import layout, randomness, run, schema
-from lockstep.graph.ir import Graph, Op, Value, View
+from lockstep.graph.ir import Graph, Measure, Op, Value, View
 from lockstep.graph.signature import Binding
 from lockstep.graph.sizes import Undecided
 from lockstep.graph.writes import write_only
@@ -71,7 +71,8 @@ class _Differentiable:
         ]
         unread = write_only(graph, (value for values in read for value in values))  # a repeat needs no copy of these
         overwritten = [value for value in graph.updates if value not in unread]
-        extras = list(dict.fromkeys([*(value for values in saved for value in values), *overwritten]))
+        counts = {name: node.count for node in graph.nodes if isinstance(node, Measure) for name in node.names}
+        extras = list(dict.fromkeys([*(value for values in saved for value in values), *overwritten, *counts.values()]))
         first = len(lowered.interface.outputs)
         place = {value: first + position for position, value in enumerate(extras)}
         compiled = {
@@ -80,6 +81,7 @@ class _Differentiable:
         }
         self._nodes = [compiled.get(piece) or PythonPiece(pending, piece) for piece in pending.pieces]
         self._overwritten = [(graph.tensors.index(value), place.get(value)) for value in graph.updates]
+        self._counts = {name: place[count] for name, count in counts.items()}
         # Lowering the backwards may have assumed more of the sizes.
         self.signature = lowered.signature and replace(lowered.signature, guards=pending.assumptions())
         self.bindings = self.signature and Bindings(self.signature)
@@ -162,6 +164,8 @@ class DifferentiableProgram(_Differentiable):
         random_state = randomness.save() if self._draws else None
         binding = self.bindings(tensors) if self.bindings else None
         outputs = at(self.forward, binding)(tensors, numbers)
+        if binding and self._counts:
+            binding = binding.with_symbols({name: int(outputs[place]) for name, place in self._counts.items()})
         before = {n: run.real_data(tensors[n]) if copy is None else outputs[copy] for n, copy in self._overwritten}
         if any(tensors[n].grad_fn for n in before):  # its caller is about to give it a new history
             with torch.enable_grad():
@@ -241,7 +245,8 @@ class _PieceBackward:
         orders = map(_order, defined)
         key = _Variant(tuple(None if each is None else next(orders) for each in tangents), current_mode().autocast)
         if torch.is_grad_enabled():
-            if ctx.call is None or not _still_lead_to(ctx.inputs, ctx.next_functions):
+            has_measured_sizes = self.owner.signature and self.owner.signature.measured
+            if has_measured_sizes or ctx.call is None or not _still_lead_to(ctx.inputs, ctx.next_functions):
                 return None
             wanted = [torch_private.is_wanted(node) for node, _ in ctx.next_functions[: len(self.piece.inputs)]]
             key = key._replace(tracked=tuple(map(history.is_differentiable, tangents)), wanted=tuple(wanted))

@@ -5,19 +5,20 @@ Each is a polynomial in the sizes and in further variables: an arena offset, or 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from lockstep.graph.signature import Binding
-from lockstep.graph.sizes import Monomial, Size, hint, variable
+from lockstep.graph.sizes import Monomial, Size, hint, measured, variable
 
 
 class Formulas:
     def __init__(self) -> None:
         self._calls: dict[tuple[Any, ...], list[str]] = {}
+        self._makers: dict[str, tuple[Any, ...]] = {}  # the call that gives each variable
 
     def of(self, function: Callable[..., Sequence[int]], *arguments: Any) -> Sequence[int]:
         """What `function` will return once its arguments are plain numbers. Identical layers share one call."""
@@ -25,7 +26,18 @@ class Formulas:
         if Size not in map(type, arguments):
             return example
         names = [f"share{len(self._calls)}_{place}" for place in range(len(example))]
-        return list(map(variable, self._calls.setdefault((function, *arguments), names), example))
+        names = self._calls.setdefault(call := (function, *arguments), names)
+        self._makers.update(dict.fromkeys(names, call))
+        return list(map(variable, names, example))
+
+    def behind(self, words: Iterable[Any]) -> Formulas:
+        """Only the calls whose results are in these words."""
+        names, subset = {each.source for word in words for monomial, _ in word.terms for each in monomial}, Formulas()
+        subset._calls = {self._makers[name]: self._calls[self._makers[name]] for name in names & self._makers.keys()}
+        return subset
+
+    def measured_in(self, word: int) -> set[str]:
+        return measured(word, *(argument for call in self.behind([word])._calls for argument in call))
 
     def at(self, binding: Binding) -> dict[str, int]:
         found: dict[str, int] = {}

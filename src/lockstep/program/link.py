@@ -13,7 +13,7 @@ from lockstep.kernels.cpu import attention, blas, products, routines, twister
 from lockstep.kernels.cpu.schedule import Schedule
 from lockstep.native import fields
 from lockstep.plan.check import Poison
-from lockstep.plan.memory import Plan, Region
+from lockstep.plan.memory import Place, Plan, Region
 from lockstep.program import driver
 from lockstep.program.driver import Argument, Entry
 from lockstep.program.formulas import Formulas
@@ -53,15 +53,17 @@ class Linked:
                     )
 
     def address(self, value: Value, elements: int = 0) -> Argument:
-        region, index = self.places[value]
-        offset = elements * value.dtype.itemsize
+        return self.address_of(self.places[value], elements * value.dtype.itemsize)
+
+    def address_of(self, place: Place, offset: int = 0) -> Argument:
+        region, index = place
         match region:
             case Region.ARENA:
                 return driver.ARENA, index + offset
             case Region.CONSTANT:
                 return driver.CONSTANTS, index + offset
             case Region.NUMBER:
-                return driver.FRAME, self.word(value) * _WORD
+                return driver.FRAME, (driver.NAMED_WORDS + index) * _WORD
             case Region.TENSOR:
                 return self.first_tensor + index, offset
             case Region.RETURNED:

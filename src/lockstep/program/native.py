@@ -6,6 +6,7 @@ import ctypes
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -20,9 +21,10 @@ from lockstep.fuse.commit import can_fail
 from lockstep.fuse.ir import Kernel
 from lockstep.fuse.text import fused_text
 from lockstep.graph import run, schema
-from lockstep.graph.ir import CPU, Graph, Node, Op, Value
+from lockstep.graph.ir import CPU, Graph, Measure, Node, Op, Value
 from lockstep.graph.loops import Bernoulli, takes
 from lockstep.graph.signature import Binding, Template
+from lockstep.lower.interface import Interface
 from lockstep.lower.lowering import Lowered
 from lockstep.native.tensors import int64_array, version_bumper
 from lockstep.plan.allocator import DeferredAllocator
@@ -31,6 +33,7 @@ from lockstep.plan.memory import plan_memory
 from lockstep.program import costs, driver, memory
 from lockstep.program.formulas import Words
 from lockstep.program.link import Linked
+from lockstep.program.measured import Late, patches
 from lockstep.program.planned import Bases, CallMemory, PlannedGraph
 from lockstep.program.sized import Recent
 from lockstep.trace.ir import Number, Timing
@@ -46,7 +49,7 @@ class _LibraryCalls(NamedTuple):
     calls: list[tuple[Op, list[int]]]  # each with the returned tensors that are no longer needed before it
 
 
-_Stage = _Entries | _LibraryCalls
+_Stage = _Entries | _LibraryCalls | Measure
 
 
 class NativeShapes:
@@ -81,23 +84,29 @@ class _Code(PlannedGraph):
             self._starts[node] = len(words)
             words += entry.words
         self.table = Words(words)
+        self.patches = patches(
+            nodes, lowered.signature.guards if lowered.signature else (), words, self.linked.formulas
+        )
         self.most_arguments = max((len(entry.arguments) for entry in self.linked.entries.values()), default=0)
         self.linked.entries.clear()  # the table has them in a tenth of the memory
-        calls = [node for node in graph.nodes if isinstance(node, Op)]
+        calls = [node for node in graph.nodes if isinstance(node, Op | Measure)]
         self.may_rewind = any(map(_draws, graph.nodes)) and any(map(can_fail, graph.nodes))
         self.bump = version_bumper(lowered.interface.bumped) if lowered.interface.bumped else None
         interface = replace(lowered.interface, bumped=())
-        self.for_python = self.template(
-            calls, self.split(nodes), graph.tensors, graph.outputs, interface, self.plan.arena_bytes
-        )
+        stages = self.split(nodes)
+        self.for_python = self.template(calls, stages, graph.tensors, graph.outputs, interface, self.plan.arena_bytes)
+        self.late = [Template(part, opaque=(Location,)) for part in (*stages, interface)] if self.patches else []
         self.idle: list[_Call] = []
 
     def split(self, nodes: Sequence[Node]) -> list[_Stage]:
         stages: list[_Stage] = []
-        for native, stretch in groupby(nodes, lambda node: not isinstance(node, Op)):
-            members = list(stretch)
-            if not native:
-                stages.append(_LibraryCalls([(op, self.releases.get(op, [])) for op in members if isinstance(op, Op)]))
+        for kind, stretch in groupby(nodes, lambda node: isinstance(node, Op | Measure) and type(node)):
+            members: list[Any] = list(stretch)
+            if kind is Measure:
+                stages += members
+                continue
+            if kind is Op:
+                stages.append(_LibraryCalls([(op, self.releases.get(op, [])) for op in members]))
                 continue
             undo = {
                 n: self.graph.undo[v] for n, node in enumerate(members) for v in takes(node) if v in self.graph.undo
@@ -119,7 +128,7 @@ class _Code(PlannedGraph):
         if self._strict or not self._verified:
             verify_plan(self.graph, self.plan, binding.size)
             self._verified = True
-        if self._strict:
+        if self._strict and binding.has(self.lowered.signature.measured if self.lowered.signature else ()):
             verify_launches(self.graph, binding.size)
         return binding
 
@@ -137,8 +146,15 @@ class NativeProgram:
         self._code, self._binding = code, binding
         self.lowered, self.graph, self.pinned = code.lowered, code.graph, code.lowered.pinned
         self.kernels, self.library_calls = code.kernels, code.library_calls
-        binding = code.complete(binding)
-        self._places, self._stages, inputs, outputs, self._interface, self._arena_bytes = code.for_python.at(binding)
+        binding, values = code.complete(binding), dict[Value, Value]()
+        self._places, self._stages, inputs, outputs, self._interface, self._arena_bytes = code.for_python.at(
+            binding, values
+        )
+        self._patches = {
+            node: (each.places, Late(binding, each.names, each.values)) for node, each in code.patches.items()
+        }
+        late = [Late(binding, t.measured, partial(t.at, values=values)) if t.measured else None for t in code.late]
+        *self._late_stages, self._late_interface = late or [None]
         self._bump = code.bump
         self._bases = Bases(inputs, code.written, outputs, pools)
         self._sizes = code.table.values(binding)
@@ -149,10 +165,12 @@ class NativeProgram:
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
         call = self._begin(tensors, numbers)
-        bases = call.bases
+        bases, interface = call.bases, self._interface
         random_state = torch.get_rng_state() if self._code.may_rewind else None
         try:
-            if torch_private.profiler_enabled():
+            if self._patches:
+                interface = self._run_measuring(call)
+            elif torch_private.profiler_enabled():
                 self._profile(call)
             else:
                 for stage in self._stages:
@@ -168,7 +186,23 @@ class NativeProgram:
             self._end(call)
         if self._bump:
             self._bump(bases)
-        return self._interface.finish(bases)
+        return interface.finish(bases)
+
+    def _run_measuring(self, call: _Call) -> Interface:
+        found: dict[str, int] = {}
+        measures = iter(self._patches.items())
+        for stage, late in zip(self._stages, self._late_stages, strict=True):
+            if isinstance(stage, Measure):
+                node, (places, values) = next(measures)
+                found.update(dict.fromkeys(node.names, call.read(stage.count)))
+                call.uncommitted = True
+                call.words[places] = values.at(found)
+                call.uncommitted = False
+            else:
+                call.run(late.at(found) if late else stage)
+        if is_strict():
+            verify_launches(self.graph, self._binding.with_symbols(found).size)
+        return self._late_interface.at(found) if self._late_interface else self._interface
 
     def _one_by_one(self, call: _Call) -> Iterator[tuple[Node, _Stage]]:
         code, nodes = self._code, self.graph.nodes
@@ -267,12 +301,17 @@ class _Call(CallMemory):
                         self.frame[self.linked.first_returned + index] = address
             self.uncommitted = False
             return
+        assert isinstance(stage, _Entries)
         start, number, undo = stage
         if undo is not None:
             self.undo = (undo, *self.undo)
         if status := self.walk(self.table, start, number, self.frame, self.arguments):
             self.frame[driver.STATUS], self.uncommitted = 0, True
             raise Rerun(*self.linked.failures[status - 1])
+
+    def read(self, count: Value) -> int:
+        word, offset = self.linked.address_of(self.places[count])
+        return ctypes.c_int64.from_address(self.frame[word] + offset).value
 
     def undo_writes(self) -> None:
         for start in self.undo:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 from lockstep.cache.programs import Slot
-from lockstep.errors import Unsupported
+from lockstep.errors import Location, Unsupported
 from lockstep.fuse.fusion import fuse
 from lockstep.fuse.masks import pack_masks
 from lockstep.graph.ir import CPU, Graph, Pass
@@ -31,8 +32,8 @@ from lockstep.program.differentiable import Compiler, DifferentiableProgram
 from lockstep.program.memory import return_freed_pages
 from lockstep.program.native import NativeShapes
 from lockstep.program.runner import run_passes, timed
-from lockstep.program.sized import SizedProgram, for_each_shape
-from lockstep.trace.ir import Program, Trace
+from lockstep.program.sized import SizedProgram, for_each_shape, refuse_measured_sizes
+from lockstep.trace.ir import Item, Program, Trace, walk
 
 _log = logging.getLogger("lockstep.compile")
 
@@ -100,6 +101,12 @@ def compile_trace(
         return DifferentiableProgram(trace, lowered, compiler, moves_channels)
 
     try:
+        if measurements := trace.measurements():
+            try:
+                return finish(timed(lower_symbolically, trace))
+            except (Unsupported, Undecided) as error:  # a program for the recorded sizes would hardly ever fit
+                reason = f"the size of a result depends on the data, and {getattr(error, 'reason', error)}"
+                raise Unsupported(reason, _blamed(measurements, getattr(error, "where", None), trace)) from error
         if trace.varying:
             try:
                 return finish(timed(lower_symbolically, trace))
@@ -110,11 +117,18 @@ def compile_trace(
         return_freed_pages()
 
 
+def _blamed(measurements: list[Item], failure: Location | None, trace: Trace) -> Location:
+    """The line of the last size that was measured before a failure."""
+    before = takewhile(lambda node: node.where != failure or node in measurements, walk(trace.nodes))
+    return next((node for node in reversed([*before]) if node in measurements), measurements[0]).where
+
+
 def checking(compiler: Compiler, trace: Trace, every: int | None) -> Compiler:
     """`every` is the `check` of `lockstep.compile`. Unless it is 0, a GPU's first calls are compared in any case."""
 
     def compile_checked(lowered: Lowered) -> Program:
         if every or (every is None and lowered.graph.devices - {CPU}):
+            refuse_measured_sizes(lowered)
             return checked(compiler, lowered, every, trace.name_of_input)
         return compiler(lowered)
 
@@ -132,6 +146,7 @@ def compile_for_device(lowered: Lowered) -> Program:
 def compile_for_gpu(lowered: Lowered) -> Program:
     from lockstep.program.gpu.pipeline import compile_for_triton
 
+    refuse_measured_sizes(lowered)
     return timed(compile_for_triton, lowered)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from lockstep.errors import Location
+from lockstep.errors import Location, Unsupported
 from lockstep.fuse.ir import Kernel
 from lockstep.fuse.text import fused_text
 from lockstep.graph.ir import Graph
@@ -98,7 +98,13 @@ class SizedProgram:
         )
 
 
+def refuse_measured_sizes(lowered: Lowered) -> None:
+    if lowered.signature and lowered.signature.measured:
+        raise Unsupported("only the fuse backend compiles that, on a CPU and without `check`")
+
+
 def for_each_shape(lowered: Lowered, build: Callable[[Lowered], Program]) -> Program:
+    refuse_measured_sizes(lowered)
     if lowered.signature is None:
         return build(lowered)
     return SizedProgram(lowered, lowered.graph, by_copying(lowered, lowered.graph, build))

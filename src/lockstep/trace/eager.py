@@ -56,10 +56,10 @@ def _tensors_in(template: Any) -> Iterator[TensorVar]:
 
 def _varying(trace: Trace) -> set[TensorVar]:
     """The tensors whose shapes may follow those of the varying inputs."""
-    varying = set(trace.varying)
-    regions = [region for node in walk(trace.nodes) if varying and isinstance(node, Call) for region in node.regions]
+    varying, any_vary = set(trace.varying), trace.varying or trace.measurements()
+    regions = [region for node in walk(trace.nodes) if any_vary and isinstance(node, Call) for region in node.regions]
     varying.update(_tensors_in([region.parameters for region in regions]))
-    for node in walk(trace.nodes) if varying else ():
+    for node in walk(trace.nodes) if any_vary else ():
         if isinstance(node, Call):
             used = variables_in((node.args, tuple(node.kwargs.values())))
             hidden = node.regions or any(isinstance(arg, Handle) for arg in node.args)

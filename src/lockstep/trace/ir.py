@@ -121,11 +121,12 @@ class Region:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Item:
-    """`tensor.item()`."""
+    """`tensor.item()`. With a `bound`, the result is a *measured* size, which can be used as a query's result can."""
 
     tensor: TensorVar
     result: NumberVar
     where: Location
+    bound: NumberVar | int | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -179,7 +180,9 @@ def mentioned(node: Node) -> Iterator[Var | Handle]:
         case Call():
             at_edges = [(region.parameters, region.result) for region in node.regions]
             parts: Any = node.args, tuple(node.kwargs.values()), node.result, at_edges
-        case Item() | Query():
+        case Item():
+            parts = node.tensor, node.bound
+        case Query():
             parts = node.tensor
         case Arithmetic():
             parts = node.args
@@ -223,6 +226,9 @@ class Trace:
     grad_dtypes: Mapping[TensorVar, torch.dtype | None] = field(default_factory=dict)
     name_of_input: Callable[[int], str] = field(default="input {}".format, compare=False)  # for messages
     repeatable: tuple[Callback, ...] = ()
+
+    def measurements(self) -> list[Item]:
+        return [node for node in walk(self.nodes) if isinstance(node, Item) and node.bound is not None]
 
 
 class Timing(NamedTuple):

@@ -52,7 +52,9 @@ def _format_node(node: Node) -> str:
             call = f"{node.target.__name__}({', '.join(args)})"
             return call if node.result is None else f"{_typed(node.result)} = {call}"
         case Item():
-            return f"{_typed(node.result)} = {_show(node.tensor)}.item()"
+            return f"{_typed(node.result)} = {_show(node.tensor)}.item()" + (
+                f" <= {_show(node.bound)}" if node.bound else ""
+            )
         case Query():
             return f"{_typed(node.result)} = {_show(node.tensor)}.{node.method}({', '.join(map(_show, node.args))})"
         case Arithmetic():

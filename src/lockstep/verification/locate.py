@@ -30,6 +30,8 @@ def locate(differences: list[str], calls: Sequence[ProgramCall]) -> Mismatch | N
         if not case.differs_on(program) and not (case := replace(case, backward=True)).differs_on(program):
             continue
         is_own = getattr(backend, "func", backend) in (aten, backends.resolve("fuse"))
+        if case.trace.measurements():  # the aten backend can't run it
+            return Mismatch(differences, "fuse" if is_own else "backend", where=case.trace.nodes[0].where)
         stage = "backend" if not is_own else "lower" if case.differs_on(aten(case.trace)) else "fuse"
         if case.backward:  # a window would cut the history that shows it
             return Mismatch(differences, stage, where=case.trace.nodes[0].where)

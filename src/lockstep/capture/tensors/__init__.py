@@ -13,6 +13,7 @@ from lockstep.capture.tensors import (  # noqa: F401
     modes,
     operations,
     overrides,
+    selection,
     shards,
     sizes,
     transforms,

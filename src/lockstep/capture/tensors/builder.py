@@ -70,7 +70,7 @@ class TraceBuilder:
         self._watchers: dict[int, weakref.ref[Any]] = {}
 
     def here(self) -> Location:
-        return self._attempt.where() or _NOWHERE
+        return self._attempt.where() or (self.nodes[-1].where if self.nodes else _NOWHERE)
 
     def knows(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self.variables
@@ -141,7 +141,7 @@ class TraceBuilder:
         self.size += 1
         if regions or (args and type(args[0]) is Handle):
             self.may_vary(result)
-        if self.varying_tensors:
+        if self.varying_tensors or self.sizes:
             used = list(variables_in((args, tuple(kwargs.values()))))
             sized = not takes_runtime_numbers(target) and not self.sizes.isdisjoint(used)
             if sized or not self.varying_tensors.isdisjoint(used):
@@ -169,6 +169,22 @@ class TraceBuilder:
         var = self.new_number(call_for_program(tensor.item))
         self.nodes.append(Item(source, var, self.here()))
         return self._from_program(var)
+
+    def measure(self, count: torch.Tensor, bound: NumberVar | int) -> int:
+        """The value of an integer tensor, as a size."""
+        var = self.new_number(call_for_program(count.item))
+        self.sizes.add(var)
+        self.nodes.append(Item(self.variable(count), var, self.here(), bound))
+        return self._from_program(var)
+
+    def may_measure(self, tensor: torch.Tensor | None = None) -> bool:
+        if tensor is not None and (
+            self.variable(tensor).type.device.type != "cpu" or torch_private.is_transformed(tensor)
+        ):
+            return False
+        hints = self._attempt.policy.hints
+        refused = any(self._attempt.hint(kind) in hints for kind in (Kind.TENSOR_BRANCH, Kind.REFUSED_CALL))
+        return self._inputs.dynamic is not False and not refused
 
     def query(self, tensor: torch.Tensor, method: str, *args: Any) -> Any:
         """A size, or a fact that follows from sizes, of a tensor that varies."""

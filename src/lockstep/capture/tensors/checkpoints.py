@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -36,26 +35,7 @@ def _checkpoint(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: An
     rec.attempt.break_if_hinted(Kind.UNTRACEABLE_CALL, checkpointing.CheckpointFunction.__name__)
     if args and kwargs.get("use_reentrant") is False:
         return _without_reentry(rec, *args, **kwargs)
-    if rec.attempt.hint(Kind.LATER_BACKWARD) in rec.attempt.policy.hints and _forms_agree(rec, args[1:], kwargs):
-        return _without_reentry(rec, *args, **kwargs | {"use_reentrant": False, "early_stop": False})
     return call_function(rec, function, *args, **kwargs)
-
-
-def _forms_agree(rec: TensorRecording, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether the reentrant form gives the gradients of the other, which alone can be recomputed by a later program."""
-    tensors = [arg for arg in args if rec.is_tensor(arg) and rec.trace.variable(arg)]
-    is_plain = kwargs.get("use_reentrant") is True and kwargs.keys() <= {"use_reentrant", "preserve_rng_state"}
-    return is_plain and any(tensor.requires_grad for tensor in tensors)
-
-
-@rule(checkpointing.CheckpointFunction.forward)
-def _reentrant_forward(rec: TensorRecording, forward: Any, ctx: Any, /, *args: Any) -> Any:
-    hint = rec.attempt.hint(Kind.LATER_BACKWARD)
-    registration = next((each for each in reversed(rec.registered) if each.holder() is ctx), None)
-    if registration is not None:
-        registration.hand_over = None
-        registration.hint = registration.hint if hint in rec.attempt.policy.hints else hint
-    return call_function(rec, forward, ctx, *args)
 
 
 def _without_reentry(
@@ -123,7 +103,7 @@ def _allows_reentry(rec: TensorRecording, function: Any) -> bool:
 
 @rule(torch.get_rng_state, callbacks.random_state)
 def _get_random_state(rec: TensorRecording, get: Any) -> Any:
-    """The trace has a handle for the state, so any use of it other than to set it again is a break."""
+    """The trace has a handle for the state, so any use of it other than to set it again or to keep it is a break."""
     rec.attempt.break_if_hinted(Kind.UNTRACEABLE_CALL, get.__name__)
     hint = rec.attempt.hint(Kind.UNTRACEABLE_CALL, get.__name__)
     return record_as(rec, get, (), (), lambda rec, state: rec.trace.handle(state, hint), get.__name__)

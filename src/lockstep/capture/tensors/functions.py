@@ -72,7 +72,9 @@ class _Method(Interceptor):
             contexts[id(ctx)] = self.register(rec, ctx)
             contexts[id(ctx)].hand_over = functools.partial(self.application.hand_over, weakref.ref(ctx))
         if self.method in ("backward", "vjp") and not torch_private.backward_keeps_graph():
-            contexts[id(ctx)].freed = True
+            is_outermost = getattr(torch_private.function_of(ctx), "__module__", None) == callbacks.__name__
+            for each in contexts.values() if is_outermost else [contexts[id(ctx)]]:  # the inner levels have ended
+                each.freed = True
         return given, *super().parameters(rec, args[1:])
 
     def arguments(self, rec: TensorRecording, args: Sequence[Any]) -> Sequence[Any]:

@@ -24,7 +24,7 @@ TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 class Inputs:
     def __init__(self, guards: GuardBuilder, policy: Policy, dynamic: bool | None) -> None:
-        self._guards, self._policy, self._dynamic = guards, policy, dynamic
+        self._guards, self._policy, self.dynamic = guards, policy, dynamic
         self.entries: list[tuple[torch.Tensor, TensorVar, bool]] = []  # with whether each was a leaf
         self.varying: dict[TensorVar, tuple[int, ...]] = {}  # the dims whose sizes are symbolic
         self.grads: dict[TensorVar, TensorVar | None] = {}  # on entry, for those whose `.grad` is used
@@ -76,9 +76,9 @@ class Inputs:
         ]
 
     def _varying_dims(self, tensor: torch.Tensor, ref: Any) -> tuple[int, ...]:
-        if self._dynamic is False or type(tensor) is not torch.Tensor or type(ref) is not Ref:
+        if self.dynamic is False or type(tensor) is not torch.Tensor or type(ref) is not Ref:
             return ()
-        dims: Any = range(tensor.ndim) if self._dynamic and is_handed_over(ref) else ()
+        dims: Any = range(tensor.ndim) if self.dynamic and is_handed_over(ref) else ()
         if not dims and tensor.ndim and Hint(Kind.DYNAMIC_SHAPES) in self._policy.hints:
             dims = [dim for dim in range(tensor.ndim) if dynamic_dim(ref, dim) in self._policy.hints]
         return tuple(dim for dim in dims if tensor.shape[dim] > 1)
@@ -99,7 +99,7 @@ class Inputs:
             types = InputGuard(refs, expected, [tensor.is_inference() for tensor, _, _ in self.entries])
             test, passed = (types, True) if types.varying else (types.first_difference, -1)
             guard = self._guards.expect_equal(Apply(test, tensors), passed)
-            guard.explain, guard.hints = types.explain, types.hints if self._dynamic is not False else None
+            guard.explain, guard.hints = types.explain, types.hints if self.dynamic is not False else None
         self._expect_none(self.bare, [any_has("__dict__")], "has an attribute now")
         self._expect_none(self.unhooked, list(hook_finders()), "has a hook now")
         return tensors

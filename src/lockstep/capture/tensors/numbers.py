@@ -7,6 +7,9 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from lockstep.capture.policy import Kind
 from lockstep.capture.pure import derive
 from lockstep.capture.registry import Break
 from lockstep.capture.tensors.inputs import is_handed_over
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
     from lockstep.capture.tensors.recording import TensorRecording
 
 NUMBERS = (int, float, bool)
+_ROOM_TO_GROW, _LEAST_ROOM = 4, 256
 
 _NAMES = {function: name for name, function in OPERATORS.items()}
 _NAMES |= {getattr(operator, f"i{name}"): name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")}
@@ -107,6 +111,10 @@ def size_or_constant(rec: TensorRecording, value: Any) -> Any:
         return symbol.var
     if symbol is not None and (size := _size_equal_to(rec, symbol)) is not None:
         return size
+    if symbol is not None and type(value) is int and not _needs_no_data(rec, value) and _keeps_changing(rec, value):
+        if id(value) not in trace.as_size:
+            trace.as_size[id(value)] = size_or_constant(rec, as_measured(rec, value))
+        return trace.as_size[id(value)]
     if symbol is None or symbol.ref is not None or type(value) not in NUMBERS or not _needs_no_data(rec, value):
         return rec.pin(value) + 0 if type(value) is int else rec.pin(value)
     if id(value) not in trace.as_size:
@@ -117,6 +125,22 @@ def size_or_constant(rec: TensorRecording, value: Any) -> Any:
             size = trace.add_arithmetic(_NAMES[function], tuple([size_or_constant(rec, arg) for arg in args]), value)
         trace.as_size[id(value)] = size
     return trace.as_size[id(value)]
+
+
+def _keeps_changing(rec: TensorRecording, value: int) -> bool:
+    is_hinted = rec.attempt.hint(Kind.MEASURED_SIZE) in rec.attempt.policy.hints
+    return is_hinted and value >= 0 and rec.trace.may_measure() and number(rec, value) is not None
+
+
+def as_measured(rec: TensorRecording, value: int, bound: int | None = None) -> int:
+    """An integer that the program computes, as a size. With no `bound`, it is expected not to grow too much."""
+    empty = rec.call(torch.empty, ((),), {"dtype": torch.int64, "device": "cpu"})
+    return measure(rec, rec.call(torch.Tensor.fill_, (empty, value)), bound)
+
+
+def measure(rec: TensorRecording, count: torch.Tensor, bound: int | None) -> int:
+    limit = max(_ROOM_TO_GROW * int(count), _LEAST_ROOM) if bound is None else size_or_constant(rec, bound)
+    return rec.trace.measure(count, limit)
 
 
 def _size_equal_to(rec: TensorRecording, symbol: Symbol) -> NumberVar | None:
@@ -130,3 +154,7 @@ def _size_equal_to(rec: TensorRecording, symbol: Symbol) -> NumberVar | None:
                 derive(rec, operator.eq, symbol.value, size)
                 return size_or_constant(rec, size) if rec.symbols.varying(size) else None
     return None
+
+
+def comes_from_data(rec: TensorRecording, value: Any) -> bool:
+    return not _needs_no_data(rec, value)

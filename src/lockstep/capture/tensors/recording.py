@@ -26,6 +26,7 @@ from lockstep.capture.tensors.inputs import TENSORS, Inputs
 from lockstep.capture.tensors.job import guarded_job
 from lockstep.capture.tensors.thread_state import ThreadState
 from lockstep.errors import Location
+from lockstep.trace import tensor_state
 from lockstep.trace.ir import Backend, Call, Handle, NumberVar, Trace, Var, walk
 
 
@@ -113,6 +114,8 @@ class TensorRecording(Recording):
             return self._result(value.var)
         if id(value) in self.trace.handles and type(value) is RemovableHandle:  # its hook can't run any more
             return self.script.bind_effect(Apply(RemovableHandle, Apply(OrderedDict)))
+        if id(value) in self.trace.handles and type(value) is torch.Tensor:  # a random state
+            return self._result(self.trace.handles[id(value)][0])
         if id(value) in self.trace.handles:
             reason = f"the {type(value).__name__} that this line makes is used after the graph has ended"
             self.attempt.abandon_for({self.trace.handles[id(value)][1]: reason})
@@ -121,7 +124,20 @@ class TensorRecording(Recording):
             self.attempt.abandon_for(dict.fromkeys(self.transforms, "a tensor from inside this transform outlives it"))
             raise Unbuildable(value)
         var = symbol.var if symbol else None if id(value) in self.outside else self.trace.variables.get(id(value))
-        return None if var is None else self._result(var)
+        result = None if var is None else self._result(var)
+        if result and not symbol and value.is_leaf and value.grad is not None:
+            self._give_grad(value, result)
+        return result
+
+    def _give_grad(self, leaf: torch.Tensor, result: Ref) -> None:
+        """A program sets `.grad` only on its inputs, so for a leaf that it makes, an effect does."""
+        grad: Any = leaf.grad
+        if not torch_private.is_ordinary(grad):
+            raise Unbuildable(grad)
+        if not self.trace.knows(grad):
+            var = self.trace.result_variable(grad)
+            self.trace.add_call(tensor_state.get_attribute, (self.trace.variable(leaf), "grad"), {}, var)
+        self.script.effects.append(Apply(setattr, result, "grad", self.output(grad) or self.guards.operand(grad)))
 
     def _result(self, var: Var | Handle) -> Ref:
         self.trace.outputs.append(var)

@@ -14,6 +14,8 @@ from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.pure import derive, pinned
 from lockstep.capture.registry import Break, methods, rule
 from lockstep.capture.rules.operators import PURE_TYPES
+from lockstep.capture.tensors.graph import any_has
+from lockstep.capture.tensors.inputs import hook_finders
 from lockstep.capture.tensors.operations import record, record_as, template
 from lockstep.capture.tensors.recording import TensorRecording
 from lockstep.capture.values import BY_VALUE
@@ -37,6 +39,11 @@ def _enter(rec: TensorRecording, enter: Any, *args: Any) -> int:
     """The level is a constant, since the guards see to it that none is open when the segment starts."""
     hint = _hint_for(rec, enter)
     rec.thread.read_all()
+    for find in (
+        any_has("__dict__"),
+        *hook_finders(),
+    ):  # on first use they probe with tensors, which a transform forbids
+        find([])
     level = record_as(rec, enter, args, template(rec, args), _no_result, enter.__name__)
     rec.transforms.append(hint)
     rec.attempt.enter(hint, "a transform of torch.func")

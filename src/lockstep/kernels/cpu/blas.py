@@ -9,7 +9,7 @@ import torch
 from lockstep.errors import Misfit
 from lockstep.graph import layout
 from lockstep.graph.loops import Matmul
-from lockstep.graph.sizes import hint
+from lockstep.graph.sizes import hint, measured
 from lockstep.kernels.cpu.elements import IN_MEMORY
 from lockstep.native import jit, symbols
 from lockstep.native.ir import I64, PTR, VOID, Function, Module, Reg, Variable
@@ -35,6 +35,8 @@ def suits(node: Matmul) -> bool:
     """
     views = (node.left, node.right, node.out)
     if node.ranks or not symbols.address(_GEMM[node.out.dtype]) or jit.host().cpu.startswith("znver"):
+        return False
+    if measured(*(size for view in views for size in (*view.shape[:-2], *view.strides))):  # BLAS rejects a stride of 0
         return False
     large = hint(prod(node.out.shape[-2:]) * node.left.shape[-1]) > _SMALL
     return large and all(map(layout.blas_layout, views)) and max(map(hint, node.left.shape + node.right.shape)) < _LIMIT
@@ -65,7 +67,7 @@ def split(units: int, rows: int, columns: int, depth: int, *leads: int) -> tuple
     if max(rows, columns, depth, *leads) >= _LIMIT:
         raise Misfit("a matrix has grown too large for BLAS")
     few = units < 8 and rows * columns * depth > 16 * _FLOPS_PER_THREAD
-    return units, units if few else max(1, _FLOPS_PER_THREAD // (2 * rows * columns * depth))
+    return units, units if few else max(1, _FLOPS_PER_THREAD // max(2 * rows * columns * depth, 1))
 
 
 def write(module: Module, dtype: torch.dtype) -> None:

@@ -46,7 +46,7 @@ def write_offsets(module: Module) -> None:
     dims, digits = axis.load(I64), f.stack(I64, _MOST_DIMS)
 
     def size(dim: Reg) -> Reg:
-        return axis.load(I64, dim * 4 + 1)
+        return axis.load(I64, dim * 4 + 1).intrinsic("smax", 1)  # a measured depth may be 0
 
     def stride(dim: Reg) -> Reg:
         return axis.load(I64, dim * 4 + operand + 2)

@@ -103,6 +103,8 @@ def _write_sharing(module: Module, tiling: Tiling) -> None:
     f = module.function(NAME, VOID, I64, I64, PTR)
     first, end, arguments = f.parameters
     batch, rows, columns, workers = (arguments.load(I64, word) for word in (BATCH, ROWS, COLUMNS, WORKERS))
+    with f.when((batch * rows * columns).test("eq", 0)):
+        f.leave()
     pieces, down = Variable(f.constant(1)), Variable(f.constant(1))
     row_tiles, column_tiles = _parts(rows, tiling.rows), _parts(columns, tiling.columns)
     with f.when((workers > 1) & (batch < workers * 8)):

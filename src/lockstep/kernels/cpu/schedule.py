@@ -125,5 +125,5 @@ class Schedule:
         elements, blocks = rows * width, -(-width // BLOCK) if self.in_blocks else 1
         units = (bands or rows) * blocks if kernel.inner else -(-rows // BLOCK)
         if kernel.serial:
-            return units, units
-        return units, max(1, _WORK_PER_THREAD * units // (elements * max(self.cost, 1)))
+            return units, max(units, 1)
+        return units, max(1, _WORK_PER_THREAD * units // max(elements * self.cost, elements, 1))

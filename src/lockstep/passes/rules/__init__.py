@@ -14,6 +14,7 @@ from lockstep.passes.rules import (  # noqa: F401  importing a module registers 
     pooling,
     reductions,
     scatters,
+    selection,
 )
 from lockstep.passes.rules.registry import rule_for
 

@@ -1,0 +1,114 @@
+"""Lowering with sizes that depend on data. Each is a symbol, as a varying input's size is, with an upper bound."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lockstep import properties
+from lockstep.errors import Unsupported
+from lockstep.graph import schema, sizes
+from lockstep.graph.ir import View, operands
+from lockstep.graph.signature import Binding, Signature, names_in
+from lockstep.lower.probe import Outcome
+from lockstep.lower.symbolic import SymbolicStandIns
+from lockstep.torch_private import Operator
+from lockstep.trace.ir import NumberVar, Trace
+
+_WHOLE = 1 << 62  # a slice that ends beyond this has no end
+
+
+class MeasuredStandIns(SymbolicStandIns):
+    """The sizes in `fixed` keep their recorded values. PyTorch works out the others as if they were at least 2."""
+
+    def __init__(self, trace: Trace, fixed: Collection[NumberVar]) -> None:
+        super().__init__(trace)
+        self._fixed = fixed
+        numbers = [node.result for node in trace.measurements()]
+        self._measured = {var: self.shapes.new_symbol(max(var.example, sizes.LEAST)) for var in numbers}  # type: ignore[arg-type]
+        self.names = {var: self.shapes.source(self.shapes.formula(each)) for var, each in self._measured.items()}
+        self._bounds: dict[str, int] = {}
+        self._conditions: dict[str, None] = {}
+        self._known: set[str] = set()
+
+    def restart(self) -> None:
+        self._known.clear()
+
+    def measure(self, number: NumberVar, bound: int) -> tuple[Any, tuple[str, ...]]:
+        name, bound = self.names[number], sizes.upper_bound(bound)
+        self.assume(f"0 <= {name} <= {self._bounds.setdefault(name, bound)}")
+        symbol = number.example if number in self._fixed else self._measured[number]
+        size = self.size(symbol)
+        self.assume(f"{name} == {size}")  # PyTorch may have found it to be a constant, or another size
+        names = {name} | (sizes.measured(size) - self._known)
+        if len(names) > 1 and str(size) not in names:
+            raise Unsupported("a size that depends on the data has to agree with ones that are found later")
+        self._known |= names
+        return symbol, tuple(sorted(names))
+
+    def assume(self, condition: str) -> None:
+        self._conditions[condition] = None
+
+    def _variable(self, formula: Any) -> int:
+        name = self.shapes.source(formula)
+        if name in self._bounds:
+            variable = sizes.Variable(name, self.shapes.hint(symbol := self.shapes.number(formula)), self._bounds[name])
+            self._formulas[variable] = symbol
+            return sizes.variable(*variable)
+        if self._is_about_data(name):
+            raise Unsupported("it divides a size that depends on the data")
+        return super()._variable(formula)
+
+    def _is_about_data(self, source: str) -> bool:
+        return not names_in(source).isdisjoint(self.names.values())
+
+    def assumptions(self) -> tuple[str, ...]:
+        """PyTorch asks whether sizes differ only to find shortcuts, such as for a size of 1."""
+        given = [each for each in super().assumptions() if not (self._is_about_data(each) and _only_differs(each))]
+        return *given, *self._conditions
+
+    def signature(self) -> Signature:
+        return replace(super().signature(), measured=tuple(self.names.values()))
+
+    def contradicted(self) -> set[NumberVar]:
+        """The sizes about which something was assumed that did not hold in the recording."""
+        signature = self.signature()
+        recorded: Any = {name: var.example for var, name in self.names.items()}
+        binding: Binding = signature.bind(signature.example).with_symbols(recorded)
+        broken = {name for guard in signature.guards if not binding.evaluate(guard) for name in names_in(guard)}
+        return {var for var, name in self.names.items() if name in broken}
+
+    def run_view(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            self._exclude_special_cases(op, args, kwargs, [self.shape(args[0].shape)])
+        return super().run_view(op, args, kwargs)
+
+    def outcome(self, op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Outcome:
+        views = [each for each in operands((args, tuple(kwargs.values()))) if type(each) is View]
+        self._exclude_special_cases(op, args, kwargs, [view.shape for view in views])
+        return super().outcome(op, args, kwargs)
+
+    def _exclude_special_cases(self, op: Operator, args: Any, kwargs: Any, shapes: list[tuple[int, ...]]) -> None:
+        """`x.squeeze()`, `x[1:]` and `x.max()` do something else where `x` has one element or none."""
+        if torch.Tag.pointwise in op.tags or op in properties.HOLDS_WHEN_EMPTY:
+            return
+        dim = schema.argument(op, args, kwargs, "dim", 0 if op.is_view else None)
+        if op in properties.ACTS_ALONG_DIM and dim is not None and shapes[0]:
+            shapes = [(shapes[0][dim],)]
+        if schema.name_of(op) == "slice":
+            start, end = (self.size(schema.argument(op, args, kwargs, name)) for name in ("start", "end"))
+            is_whole = start in (None, 0) and (end is None or sizes.hint(end) >= _WHOLE)
+            if (is_whole or sizes.measured(start, end)) and schema.argument(op, args, kwargs, "step", 1) == 1:
+                if sizes.measured(start, end):
+                    last = shapes[0][0] if end is None or sizes.hint(end) >= _WHOLE else end
+                    self.assume(f"0 <= {start or 0} <= {last} <= {shapes[0][0]}")
+                return
+        for size in (size for shape in shapes for size in shape if sizes.measured(size)):
+            self.assume(f"{size} >= {sizes.LEAST}")
+
+
+def _only_differs(guard: str) -> bool:
+    return "!=" in guard and not any(sign in guard for sign in ("<", ">", "==", " and ", "not "))

@@ -1,0 +1,166 @@
+"""Shapes that depend on data."""
+
+import pytest
+import torch
+from capture.backward_harness import compare_training, mlp, places
+from capture.harness import compare, weights
+from torch.nn import functional as F
+
+import lockstep
+
+COUNTS = (5, 3, 0, 1, 12, 2, 7)
+
+
+def with_trues(count, rows=12):
+    return torch.randperm(rows) < count
+
+
+def assigned(model, h, mask):
+    h = h.clone()
+    h[mask] += model(h[mask])
+    return h.square().mean()
+
+
+def experts(model, h, mask):
+    choice = mask.long() + (h[:, 0] > 0)
+    order = choice.argsort(stable=True)
+    parts = h[order].split(choice.bincount(minlength=3).tolist())
+    return (torch.cat([model(part) * n for n, part in enumerate(parts)])[order.argsort()] * h).mean()
+
+
+def routed(model, h, mask):
+    rows, columns = torch.where(mask[:, None] & (torch.arange(2) == 1))
+    return torch.zeros_like(h).index_add_(0, rows, model(h[rows]) * h[rows, columns, None]).square().mean()
+
+
+def aligned(model, h, mask):
+    labels = torch.arange(12).remainder(7).add(1).view(4, 3)
+    scores, mask = model(h[:, None].expand(-1, 4, -1)).log_softmax(-1), mask.view(4, 3)
+    return F.ctc_loss(scores, labels.masked_select(mask), torch.tensor([12, 9, 7, 2]), mask.sum(1), zero_infinity=True)
+
+
+LOSSES = {
+    "rows": lambda model, h, mask: model(h[mask]).square().sum(),
+    "labels": lambda model, h, mask: F.cross_entropy(h[mask], h.argmin(1)[mask], reduction="sum"),
+    "two masks": lambda model, h, mask: (h[mask] * model(h)[mask.clone()]).sum(),
+    "a length": lambda model, h, mask: h[mask].sum() / (len(h[mask]) + 1),
+    "inner dims": lambda model, h, mask: h.view(3, 4, 8)[:, mask[:4], 1:].exp().sum() + h[..., mask[:8]].sum(),
+    "elements": lambda model, h, mask: h.masked_select(mask[:, None] & (h > 0)).square().sum(),
+    "a mask of a selection": lambda model, h, mask: h[mask][h[mask][:, 0] > 0].sum(),
+    "dropout": lambda model, h, mask: (F.dropout(h[mask], 0.5) * torch.randn_like(h[mask])).sum(),
+    "layer norm": lambda model, h, mask: (F.layer_norm(h[mask], (8,), model[3].bias) * h[mask]).sum(),
+    "repeats": lambda model, h, mask: model(h.repeat_interleave(mask * 2, dim=0)).sum(),
+    "assignment": assigned,
+    "routing": routed,
+    "ctc": aligned,
+}
+
+
+def trained(loss_of, outside=False, rows=(12,) * 7):
+    def scenario(jit):
+        model, losses = mlp(), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+        def forward(x, mask):
+            return loss_of(model, model(x), mask)
+
+        def step(x, mask):
+            optimizer.zero_grad()
+            (loss := forward(x, mask)).backward()
+            optimizer.step()
+            return loss.detach()
+
+        forward, step = (jit(forward), step) if outside else (forward, jit(step))
+        for count, size in zip(COUNTS, rows, strict=True):
+            losses.append(step(torch.randn(size, 8), with_trues(count, size)))
+        return losses, weights(model)
+
+    return scenario
+
+
+@pytest.mark.parametrize("outside", (False, True))
+@pytest.mark.parametrize("name", LOSSES)
+def test_one_program_serves_every_count(name, outside, backend):
+    jit = compare(trained(LOSSES[name], outside), backend=backend)
+    assert (jit.last.compilations, jit.warnings) == (1, [])
+
+
+@pytest.mark.parametrize("outside", (False, True))
+def test_splitting_by_counts(outside, backend):
+    assert not compare(trained(experts, outside), backend=backend, graphs=None).warnings
+
+
+@pytest.mark.parametrize("name", ("rows", "assignment", "routing"))
+def test_varying_inputs(name):
+    jit = compare(trained(LOSSES[name], rows=(12, 14, 13, 20, 12, 9, 30)), backend="fuse")
+    assert (jit.last.compilations, jit.warnings) == (1, [])
+
+
+@places
+def test_across_a_break(place):
+    def build():
+        model = mlp(0.25)
+        return model, lambda x: model(model(x)[x[:, 0] > -0.5]).square().sum()
+
+    compare_training(build, "fuse", place)
+
+
+RESULTS = {
+    "rows": lambda x, mask: (x[mask], x.t()[:, mask] * 2),
+    "nonzero": lambda x, mask: (mask.nonzero(), (x * mask[:, None]).long().nonzero(as_tuple=True)[1].clone()),
+    "unique": lambda x, mask: (x * mask[:, None]).round().unique(return_inverse=True, return_counts=True),
+    "consecutive": lambda x, mask: mask.unique_consecutive(return_counts=True),
+    "bincount": lambda x, mask: (mask.cumsum(0).bincount(), mask.cumsum(0).bincount(x[:, 0], 2)),
+    "a mean": lambda x, mask: x[mask].mean(),
+    "a sliced length": lambda x, mask: x[: mask.sum()].sum(0),
+    "squeeze": lambda x, mask: mask.nonzero().squeeze(),
+    "a branch": lambda x, mask: x[mask].max() if len(x[mask]) else x.sum(),
+    "all but the first": lambda x, mask: x[mask][1:].sum(0),
+    "variance": lambda x, mask: x[mask].var(0) if len(x[mask]) > 1 else x[mask].sum(0),
+}
+
+
+@pytest.mark.parametrize("first", (0, 1, 5))
+@pytest.mark.parametrize("name", RESULTS)
+def test_results_whichever_count_is_recorded(name, first):
+    def scenario(jit):
+        f = jit(RESULTS[name])
+        results = [f(torch.randn(12, 3), with_trues(count)) for count in (first, *COUNTS, *COUNTS)]
+        return torch.utils._pytree.tree_map(lambda each: each.flatten().clone().view(each.shape), results)
+
+    assert not compare(scenario, backend="fuse").warnings
+
+
+def test_errors_are_eagers():
+    f = lockstep.compile(lambda x, mask: x[mask].max() + x[mask][1, 0])
+    for count in (3, 4, 5):
+        f(torch.randn(12, 3), with_trues(count))
+    assert lockstep.stats(f).compiled
+    with pytest.raises(RuntimeError, match="Expected reduction dim"):
+        f(torch.randn(12, 3), with_trues(0))
+    with pytest.raises(IndexError, match="out of bounds"):
+        f(torch.randn(12, 3), with_trues(1))
+    with pytest.raises(IndexError, match="shape of the mask"):
+        f(torch.randn(12, 3), with_trues(4, 11))
+
+
+def test_a_wide_layer_on_many_rows():
+    def scenario(jit):
+        model, losses = mlp(0.1, 128), []
+
+        @jit
+        def step(x):
+            (loss := model(x[x[:, 0] > x[0, 0]]).square().sum() / 1e4).backward()
+            return loss.detach()
+
+        for first in (0.0, 1.0, 9.0, -9.0, 2.0):
+            losses.append(step(torch.randn(3000, 128).index_fill_(0, torch.tensor(0), first)))
+        return losses, [each.grad for each in model.parameters()]
+
+    assert compare(scenario, backend="fuse").last.compilations == 1
+
+
+@pytest.mark.parametrize("options", ({"backend": "aten"}, {"backend": "fuse", "check": 1}, {"dynamic": False}))
+def test_where_it_stays_a_break(options):
+    jit = compare(trained(lambda model, h, mask: h[mask].sum() + h.sum()), graphs=None, **options)
+    assert any("depends on the data" in each for each in jit.warnings)
