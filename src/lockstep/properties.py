@@ -107,6 +107,7 @@ READS_GRAD_MODE = Operators("mkldnn_rnn_layer")
 DRAWS_WITHOUT_READING = Operators(
     "bernoulli_.float bernoulli.p uniform_ normal_ exponential_ random_ cauchy_ geometric_ log_normal_",
     "rand rand_like randn randn_like randint randint_like.low_dtype randperm normal.float_float",
+    "lockstep::random_state",
 )
 MAKES_CONSTANT = Operators("lift_fresh lift_fresh_copy")
 COLLECTIVE = Operators("c10d::* _c10d_functional*")

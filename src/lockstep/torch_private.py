@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from operator import floordiv
 from types import SimpleNamespace
@@ -314,8 +314,8 @@ class SymbolicShapes:
         asserted = [each.expr for group in self._environment.deferred_runtime_asserts.values() for each in group]
         return [*(guard.expr for guard in self._environment.guards), *asserted]
 
-    def guards(self) -> list[str]:
-        return list(map(self.source, self._assumed()))
+    def guards(self, keep: Callable[[Any], bool]) -> list[str]:
+        return list(map(self.source, filter(keep, self._assumed())))
 
     def equate_factors(self) -> None:
         """Flattened scores and labels only have to agree in their product. Assume that each size agrees, if it does."""

@@ -123,13 +123,14 @@ def test_item_used_in_tensor_arithmetic(backend):
     assert compare(scenario, backend=backend).last.compilations == 1
 
 
-def test_a_size_from_a_tensor_is_speculated_until_it_keeps_changing(backend):
+def test_a_size_from_a_tensor_is_speculated_until_it_changes(backend):
     def scenario(jit):
         g = jit(lambda x, n: (x * 2)[: n.max()].sum())
         return [g(torch.arange(12.0), torch.tensor([0, n])) for n in (*range(1, 9), 8, 8)]
 
-    jit = compare(scenario, graphs=2, breaks=1, backend=backend)
-    assert "keeps going a new way" in jit.warnings[0]
+    jit = compare(scenario, backend=backend)
+    assert (jit.last.compilations, jit.warnings) == (2, [])
+    assert "keeps going a new way" in compare(scenario, graphs=2, breaks=1, dynamic=False).warnings[0]
 
 
 def test_changing_numbers_are_inputs(backend):
@@ -276,15 +277,6 @@ def test_printing_to_an_object_that_the_step_reads():
     compare(scenario, graphs=None)
 
 
-def test_a_generator_of_ones_own():
-    def scenario(jit):
-        generator = torch.Generator().manual_seed(4)
-        g = jit(lambda x: x + torch.randn(2, generator=generator))
-        return [g(torch.ones(2)) for _ in range(3)]
-
-    compare(scenario, breaks=1)
-
-
 def test_results_keep_their_structure_and_identity(backend):
     def f(x, box):
         y = x + 1
@@ -323,3 +315,42 @@ def test_a_break_names_the_numpy_function():
         return [g(torch.ones(2)) for _ in range(3)]
 
     assert "mean() is native code" in compare(scenario, breaks=1).warnings[0]
+
+
+@pytest.mark.parametrize("rows", ((6,) * 12, (6, 7, 9, 4, 300, 8)))
+def test_a_cumulative_average_in_batch_norm(rows, backend):
+    def scenario(jit):
+        model = torch.nn.Sequential(torch.nn.Linear(3, 4, bias=False), torch.nn.BatchNorm1d(4, momentum=None))
+        step = jit(lambda x: model(x).sin().mean().backward())
+        for number, size in enumerate(rows):
+            step(torch.randn(size, 3) + number)
+        return model.state_dict(), model[0].weight.grad
+
+    assert not compare(scenario, backend=backend).warnings
+
+
+SLICES = {
+    "shifted": lambda x: x[:, 1:],
+    "cut short": lambda x: x[:, :-2, 1:],
+    "a column": lambda x: x[:, -1],
+    "one feature": lambda x: x[..., 0],
+    "transposed": lambda x: x[:, 1:].transpose(0, 1),
+}
+
+
+@pytest.mark.parametrize("name", SLICES)
+def test_one_program_serves_slices_of_any_length(name, backend):
+    def scenario(jit):
+        weight = torch.randn(1, requires_grad=True)
+
+        @jit
+        def step(x):
+            (x * weight).reshape(-1).logsumexp(0).backward()
+            return x.mul_(2).sum(0), x.stride()
+
+        wholes = [torch.randn(3, length, 4) for length in (*range(5, 18), 700)]
+        return [step(SLICES[name](whole)) for whole in wholes], wholes, weight.grad
+
+    jit = compare(scenario, backend=backend)
+    assert jit.last.compilations <= 2
+    assert not jit.warnings

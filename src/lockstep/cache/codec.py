@@ -36,7 +36,7 @@ class Unstorable(Exception):
 
 def operator_name(op: Operator) -> str:
     """What any other library's operator does can change between runs with no sign in its name."""
-    if op.namespace not in ("aten", "prims"):
+    if op.namespace not in ("aten", "prims", "lockstep"):
         raise Unstorable(f"the operator {op} is not PyTorch's own")
     return str(op)
 

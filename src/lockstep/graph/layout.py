@@ -182,3 +182,12 @@ def is_disjoint(view: View, count: int) -> bool:
             return False
         reach += (view.shape[dim] - 1) * view.strides[dim]
     return view.numel == count
+
+
+def gaps(shape: Sequence[int], strides: Sequence[int]) -> dict[int, int]:
+    """For each dimension that steps, by how much its stride exceeds the extent of those inside it."""
+    found, extent = {}, 1
+    for dim in reversed(memory_order(strides)):
+        if strides[dim] and shape[dim] != 1:
+            found[dim], extent = strides[dim] - extent, strides[dim] * shape[dim]
+    return found

@@ -13,6 +13,7 @@ from lockstep import properties
 from lockstep.errors import Rerun
 from lockstep.graph import randomness, schema
 from lockstep.graph.ir import Op, Scalar, Value, View, mapped
+from lockstep.trace import generators
 from lockstep.trace.ir import Mode
 from lockstep.trace.replay import in_mode
 
@@ -34,7 +35,7 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
             return tensor_of(next(updates)).copy_(tensor_of(part))
         if kind is View:
             return _own_copy(tensor_of, part) if foreign else tensor_of(part)
-        return tensor_of(View(part.value, (), ())).item() if kind is Scalar else part
+        return tensor_of(View(part.value, (), ())).item() if kind is Scalar else generators.realised(part)
 
     def argument(name: str, nested: Any) -> Any:
         return mapped(nested, partial(realise, written=name in written))

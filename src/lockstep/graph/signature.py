@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lockstep.errors import Misfit
-from lockstep.graph import sizes
+from lockstep.graph import layout, sizes
 from lockstep.graph.ir import Value
 from lockstep.graph.sizes import Size, Variable
 
@@ -20,12 +20,13 @@ Geometry = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 
 
 class Pattern(NamedTuple):
-    """`symbols` names the sizes that are read from this input, by dimension."""
+    """`symbols` names the sizes that are read from this input, by dimension. `gaps` names its `layout.gaps` plus 1."""
 
     position: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     symbols: tuple[tuple[int, str], ...]
+    gaps: tuple[tuple[int, str], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,9 @@ class Signature:
 
     def bind(self, geometry: Geometry) -> Binding:
         given = list(zip(self.patterns, geometry, strict=True))
-        binding = Binding({name: shape[dim] for pattern, (shape, _) in given for dim, name in pattern.symbols})
+        symbols = {name: shape[dim] for pattern, (shape, _) in given for dim, name in pattern.symbols}
+        symbols |= {name: layout.gaps(*each).get(dim, 0) + 1 for pattern, each in given for dim, name in pattern.gaps}
+        binding = Binding(symbols)
         for guard in self.guards:
             if names_in(guard).isdisjoint(self.measured) and not binding.evaluate(guard):
                 raise Misfit(f"the sizes {[tuple(shape) for shape, _ in geometry]} don't satisfy {guard}")

@@ -6,19 +6,10 @@ mask is kept as bits.
 
 from __future__ import annotations
 
-import torch
-
 from lockstep import properties
 from lockstep.errors import Location, Unsupported
-from lockstep.graph import layout
-from lockstep.graph.ir import CPU, Op, View
-from lockstep.lower.builder import GraphBuilder
+from lockstep.graph.ir import CPU, Op
 from lockstep.lower.probe import signature_of
-
-_STATE_BYTES = len(torch.get_rng_state())
-_library = torch.library.Library("lockstep", "FRAGMENT")
-_library.define("random_state() -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
-_library.impl("random_state", torch.get_rng_state, "CompositeExplicitAutograd")
 
 
 class Draws:
@@ -42,13 +33,6 @@ class Draws:
         if not on_cpu or draw.op not in properties.DRAWS_WITHOUT_READING or _signature(earlier) != _signature(draw):
             raise Unsupported("it sets the random state back, and then draws something that it can't have kept")
         return earlier
-
-    def state(self, builder: GraphBuilder) -> View:
-        """The real state of the CPU's generator at this point, for a program to return."""
-        self.require_at_end()
-        state = layout.new_dense(torch.uint8, (_STATE_BYTES,))
-        builder.add(Op(torch.ops.lockstep.random_state.default, (), {}, (state,), (), builder.where))
-        return state
 
     def require_at_end(self) -> None:
         if self.position != len(self._made):

@@ -77,10 +77,7 @@ def _lower(trace: Trace, stand_ins: StandIns) -> Lowered:
         rehearsal = Rehearsal(trace, stand_ins)
         with rehearsal.recorder:
             returned = zip(trace.outputs, rehearsal.run(), strict=True)
-            kept = rehearsal.kept_states
-            outputs = [
-                rehearsal.held(var) if isinstance(var, NumberVar) else kept.get(var, value) for var, value in returned
-            ]
+            outputs = [rehearsal.held(var) if isinstance(var, NumberVar) else value for var, value in returned]
             rehearsal.recorder.draws.require_at_end()
             if any(getattr(output, "grad_fn", None) for output in outputs):
                 outputs += [tensor for each in rehearsal.applications.values() for tensor in each.saved_tensors()]

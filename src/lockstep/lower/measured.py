@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,12 +27,13 @@ class MeasuredStandIns(SymbolicStandIns):
     def __init__(self, trace: Trace, fixed: Collection[NumberVar]) -> None:
         super().__init__(trace)
         self._fixed = fixed
-        numbers = [node.result for node in trace.measurements()]
-        self._measured = {var: self.shapes.new_symbol(max(var.example, sizes.LEAST)) for var in numbers}  # type: ignore[arg-type]
+        typical: Any = {node.result: node.typical or node.result.example for node in trace.measurements()}
+        self._measured = {var: self.shapes.new_symbol(max(value, sizes.LEAST)) for var, value in typical.items()}
         self.names = {var: self.shapes.source(self.shapes.formula(each)) for var, each in self._measured.items()}
         self._bounds: dict[str, int] = {}
         self._conditions: dict[str, None] = {}
         self._known: set[str] = set()
+        self._extents: set[Any] = set()  # the formulas of dimensions that depend on data
 
     def restart(self) -> None:
         self._known.clear()
@@ -65,10 +66,21 @@ class MeasuredStandIns(SymbolicStandIns):
     def _is_about_data(self, source: str) -> bool:
         return not names_in(source).isdisjoint(self.names.values())
 
+    def shape(self, numbers: Sequence[Any]) -> tuple[int, ...]:
+        self._extents.update(self.shapes.formula(each) for each in numbers if sizes.measured(self.size(each)))
+        return super().shape(numbers)
+
+    def is_needed(self, guard: Any) -> bool:
+        """PyTorch asks whether sizes differ, or a tensor has two elements, only to find shortcuts."""
+        if not self._is_about_data(source := self.shapes.source(guard)):
+            return True
+        if getattr(guard, "rel_op", None) == ">=" and guard.rhs == sizes.LEAST:
+            multiples = ((guard.lhs / extent).cancel() for extent in self._extents)
+            return not any(each.is_integer and each.is_positive for each in multiples)
+        return not _only_differs(source)
+
     def assumptions(self) -> tuple[str, ...]:
-        """PyTorch asks whether sizes differ only to find shortcuts, such as for a size of 1."""
-        given = [each for each in super().assumptions() if not (self._is_about_data(each) and _only_differs(each))]
-        return *given, *self._conditions
+        return *super().assumptions(), *self._conditions
 
     def signature(self) -> Signature:
         return replace(super().signature(), measured=tuple(self.names.values()))

@@ -18,6 +18,7 @@ from lockstep.graph import layout, randomness, schema
 from lockstep.graph.ir import CPU, NUMBER_DTYPES, Scalar, Value, View, mapped, operands
 from lockstep.lower import blanks
 from lockstep.torch_private import Operator
+from lockstep.trace import generators
 
 _WORTH_SKIPPING = 1 << 19  # elements from which running the kernel costs more than a meta kernel does
 _PIVOTS = frozenset({"pivots", "LU_pivots"})  # they count from one, and a GPU doesn't survive an index out of bounds
@@ -117,7 +118,7 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
         if type(part) is View:
             given.append(blanks.zeros(part.shape, part.strides, part.dtype, _META if on_meta else part.value.device))
             return given[-1]
-        return NUMBER_EXAMPLES[part.value.dtype] if type(part) is Scalar else part
+        return NUMBER_EXAMPLES[part.value.dtype] if type(part) is Scalar else generators.realised(part)
 
     def meta_of(tensor: torch.Tensor) -> TensorMeta:
         require_plain(tensor.dtype, tensor.layout)

@@ -19,6 +19,7 @@ from lockstep.lower.draws import Draws
 from lockstep.lower.numbers import NumberNode, scalar_of
 from lockstep.lower.probe import TensorMeta, Written, require_plain
 from lockstep.torch_private import Operator
+from lockstep.trace import generators
 
 
 class _Kind(Enum):
@@ -95,7 +96,7 @@ class GraphRecorder(torch_private.DispatchMode):
         if kind is torch.SymFloat or kind is torch.SymInt:
             return scalar_of(part) if isinstance(part.node, NumberNode) else self.stand_ins.size(part)
         if kind is torch.Generator:
-            raise Unsupported("a random operator is given its own generator")
+            return generators.OWN  # a trace has no other
         return part
 
     def _record(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:

@@ -60,7 +60,6 @@ class Rehearsal(LoggingReplay):
         self.numbers = Numbers(self.builder)
         self.pinned: dict[NumberVar, None] = {}
         self._from_sizes: dict[NumberVar, trace_ir.Arithmetic] = {}  # numbers held in views that sizes went into
-        self.kept_states: dict[Any, torch.Tensor] = {}  # for each random state that is a result, by its handle
         self._measured: dict[trace_ir.Item, Any] = {}
         self._takes_numbers = False
         self.lock = threading.Lock()  # for lowering a backward, which any thread may be the first to need
@@ -102,11 +101,9 @@ class Rehearsal(LoggingReplay):
             self.builder.where = where
 
     def call(self, node: trace_ir.Call) -> Any:
-        if node.target is torch.get_rng_state or node.target is callbacks.random_state:
-            if node.result in self._later:
-                self.kept_states[node.result] = self.stand_ins.create(self.recorder.draws.state(self.builder))
+        if node.target is callbacks.random_state:
             return self.random_state()
-        if node.target is torch.set_rng_state or node.target is callbacks.set_random_state:
+        if node.target is callbacks.set_random_state:
             return self.set_random_state(self.values[node.args[0]])
         if node.target is callbacks.apply_function and (handle := self._context_of(node)):
             return self._apply_for_later(node, handle)

@@ -18,6 +18,7 @@ from lockstep.graph.sizes import Size
 from lockstep.lower.probe import NUMBER_EXAMPLES, Outcome, TensorMeta, Written, signature_of
 from lockstep.lower.stand_ins import StandIns
 from lockstep.torch_private import Operator
+from lockstep.trace import generators
 from lockstep.trace.ir import TensorType, TensorVar, Trace
 
 _CALLING_MATMUL = ("matmul", "__matmul__", "__rmatmul__", "linear", "scaled_dot_product_attention")
@@ -34,7 +35,16 @@ class SymbolicStandIns(StandIns):
             for var, dims in trace.varying.items()
             for dim in dims
         }
-        self._names = {key: self.shapes.source(self.shapes.formula(symbol)) for key, symbol in self._symbols.items()}
+        self._gaps = {  # plus 1, since a symbol is at least 2
+            (var, dim): self.shapes.new_symbol(gap + 1)
+            for var in trace.varying
+            for dim, gap in layout.gaps(var.type.shape, var.type.strides).items()
+            if gap > 0
+        }
+        self._names, self._gap_names = (
+            {key: self.shapes.source(self.shapes.formula(symbol)) for key, symbol in symbols.items()}
+            for symbols in (self._symbols, self._gaps)
+        )
         self._converted: dict[Any, int] = {}
         self._formulas: dict[sizes.Variable, torch.SymInt] = {}
         self._outcomes: dict[Any, Outcome] = {}
@@ -43,7 +53,7 @@ class SymbolicStandIns(StandIns):
         """Called before each run of the trace."""
 
     def input_type(self, var: TensorVar) -> TensorType:
-        """A stride that equals the extent of the dimensions inside it is taken to follow them. Others are constants."""
+        """A stride is the extent of the dimensions inside it plus a gap, which may vary. A shorter one is constant."""
         kind = var.type
         if var not in self.trace.varying:
             return kind
@@ -52,6 +62,8 @@ class SymbolicStandIns(StandIns):
         for dim in reversed(layout.memory_order(kind.strides)):
             if strides[dim] == sizes.hint(extent):
                 strides[dim] = extent
+            elif (var, dim) in self._gaps:
+                strides[dim] = extent + self.size(self._gaps[var, dim]) - 1
             if strides[dim] and shape[dim] != 1:
                 extent = strides[dim] * shape[dim]
         return TensorType(shape, tuple(strides), kind.dtype, kind.device, kind.requires_grad)
@@ -62,15 +74,19 @@ class SymbolicStandIns(StandIns):
             if var in self.trace.varying:
                 kind = self.input_type(var)
                 symbols = tuple((dim, self._names[var, dim]) for dim in self.trace.varying[var])
-                patterns.append(Pattern(position, kind.shape, kind.strides, symbols))
+                gaps = tuple((dim, name) for (owner, dim), name in self._gap_names.items() if owner is var)
+                patterns.append(Pattern(position, kind.shape, kind.strides, symbols, gaps))
                 example.append((var.type.shape, var.type.strides))
         return Signature(tuple(patterns), self.assumptions(), tuple(example))
 
     def assumptions(self) -> tuple[str, ...]:
         """In an order in which each is safe to evaluate once those before it hold."""
-        symbols = [f"{name} >= {sizes.LEAST}" for name in self._names.values()]
+        symbols = [f"{name} >= {sizes.LEAST}" for name in (*self._names.values(), *self._gap_names.values())]
         formulas = [f"{each.source} >= {sizes.LEAST}" for each in self._formulas if each.bound is None]
-        return tuple(dict.fromkeys((*symbols, *self.shapes.guards(), *formulas)))
+        return tuple(dict.fromkeys((*symbols, *self.shapes.guards(self.is_needed), *formulas)))
+
+    def is_needed(self, guard: Any) -> bool:
+        return True
 
     def geometry(self, tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
         return self.shape(tensor.shape), tuple(map(self.size, tensor.stride())), self.size(tensor.storage_offset())
@@ -156,7 +172,7 @@ class SymbolicStandIns(StandIns):
         def fake(part: Any) -> Any:
             if type(part) is Scalar:
                 return NUMBER_EXAMPLES[part.value.dtype]
-            return self._empty(part, part.dtype) if type(part) is View else self._symbolic(part)
+            return self._empty(part, part.dtype) if type(part) is View else generators.realised(self._symbolic(part))
 
         def formulas(expected: Any, found: Any) -> Any:
             if type(expected) in (list, tuple):
@@ -169,9 +185,17 @@ class SymbolicStandIns(StandIns):
             return TensorMeta(shape, _strides_like(shape, strides, expected), expected.dtype, expected.device)
 
         args, kwargs = mapped(args, fake), {name: mapped(part, fake) for name, part in kwargs.items()}
-        returned = self.run_view(op, args, kwargs)
+        returned = self.run_view(*_without_generator(op, args, kwargs))
         written = tuple(map(formulas, outcome.written, schema.written_arguments(op, args, kwargs)))
         return Outcome(formulas(outcome.returned, returned), written)
+
+
+def _without_generator(op: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[Operator, Any, dict[str, Any]]:
+    """The overloads of `randn` and the like that take a generator have no formulas."""
+    if "generator" not in op.__name__:
+        return op, args, kwargs
+    kwargs = {name: part for name, part in kwargs.items() if name != "generator"}
+    return torch_private.resolve_overload(schema.name_of(op), args, kwargs), args, kwargs
 
 
 def _at_hints(part: Any) -> Any:

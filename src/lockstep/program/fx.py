@@ -20,6 +20,7 @@ from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema
 from lockstep.graph.ir import CPU, Graph, Op, Require, Scalar, Value, View, operands
 from lockstep.kernels.cpu import routines
+from lockstep.trace import generators
 
 aten = torch.ops.aten
 
@@ -49,6 +50,8 @@ def to_fx(graph: Graph, inputs: Mapping[Value, tuple[int, ...]], outputs: Sequen
         if isinstance(node, Require):
             checks.append(writer.call(aten.all.default, writer.tensor(node.condition)))
         elif isinstance(node, Op):
+            if node.op in (generators.get_state, generators.set_state):  # a backend may move it or drop it
+                raise Unsupported("it reads or sets the state of a random number generator", node.where)
             writer.operate(node)
             draws += node.defines[:1] if schema.draws_random_numbers(node.op) else ()
     # A draw that nothing reads still moves the random stream, so it must not look like dead code.

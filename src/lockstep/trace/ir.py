@@ -127,6 +127,7 @@ class Item:
     result: NumberVar
     where: Location
     bound: NumberVar | int | None = None
+    typical: int | None = None  # a value to compile for in place of the recorded one
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lockstep import torch_private
 from lockstep.errors import Rerun
-from lockstep.trace import callbacks
+from lockstep.trace import callbacks, generators
 from lockstep.trace.ir import (
     Arithmetic,
     Call,
@@ -159,7 +159,9 @@ class Replay:
                 self.checks_passed += 1
 
     def call(self, node: Call) -> Any:
-        return node.target(*self.resolve(node.args), **{k: self.resolve(v) for k, v in node.kwargs.items()})
+        return node.target(
+            *self.resolve(node.args), **{k: generators.realised(self.resolve(v)) for k, v in node.kwargs.items()}
+        )
 
     def item(self, node: Item) -> Any:
         return self.values[node.tensor].item()

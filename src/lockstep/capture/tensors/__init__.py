@@ -8,6 +8,7 @@ from lockstep.capture.tensors import (  # noqa: F401
     distributed,
     first_step,
     functions,
+    generators,
     hooks,
     library,
     modes,

@@ -170,11 +170,11 @@ class TraceBuilder:
         self.nodes.append(Item(source, var, self.here()))
         return self._from_program(var)
 
-    def measure(self, count: torch.Tensor, bound: NumberVar | int) -> int:
+    def measure(self, count: torch.Tensor, bound: NumberVar | int, typical: int | None) -> int:
         """The value of an integer tensor, as a size."""
         var = self.new_number(call_for_program(count.item))
         self.sizes.add(var)
-        self.nodes.append(Item(self.variable(count), var, self.here(), bound))
+        self.nodes.append(Item(self.variable(count), var, self.here(), bound, typical))
         return self._from_program(var)
 
     def may_measure(self, tensor: torch.Tensor | None = None) -> bool:

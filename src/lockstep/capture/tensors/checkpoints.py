@@ -9,7 +9,6 @@ import contextlib
 import functools
 from typing import Any
 
-import torch
 import torch.utils.checkpoint as checkpointing
 
 from lockstep import torch_private
@@ -101,21 +100,16 @@ def _allows_reentry(rec: TensorRecording, function: Any) -> bool:
     return rec.native(function)
 
 
-@rule(torch.get_rng_state, callbacks.random_state)
+@rule(callbacks.random_state)
 def _get_random_state(rec: TensorRecording, get: Any) -> Any:
-    """The trace has a handle for the state, so any use of it other than to set it again or to keep it is a break."""
+    """The trace has a handle for the state, so any use of it other than to set it again is a break."""
     rec.attempt.break_if_hinted(Kind.UNTRACEABLE_CALL, get.__name__)
     hint = rec.attempt.hint(Kind.UNTRACEABLE_CALL, get.__name__)
     return record_as(rec, get, (), (), lambda rec, state: rec.trace.handle(state, hint), get.__name__)
 
 
-@rule(torch.set_rng_state, callbacks.set_random_state)
+@rule(callbacks.set_random_state)
 def _set_random_state(rec: TensorRecording, put: Any, new_state: Any) -> None:
     if id(new_state) not in rec.trace.handles:
         raise Break("it sets a random state that was not read in the same graph")
     record_as(rec, put, (new_state,), (rec.trace.handles[id(new_state)][0],), result_template, put.__name__)
-
-
-@rule(torch.manual_seed, torch.seed)
-def _seed(rec: TensorRecording, _: Any, /, *args: Any, **kwargs: Any) -> Any:
-    raise Break("it seeds the random number generators")

@@ -15,9 +15,10 @@ from lockstep.capture.pure import derive, pinned, query
 from lockstep.capture.registry import Break, rule
 from lockstep.capture.rules.calls import call_function
 from lockstep.capture.rules.operators import PURE_TYPES
+from lockstep.capture.tensors import prelude
 from lockstep.capture.tensors.inputs import TENSORS
-from lockstep.capture.tensors.numbers import NUMBERS
-from lockstep.capture.tensors.operations import filled, record
+from lockstep.capture.tensors.numbers import NUMBERS, comes_from_data
+from lockstep.capture.tensors.operations import filled, operation, record
 from lockstep.capture.tensors.recording import TensorRecording
 from lockstep.capture.tensors.sizes import count_elements, same_size
 from lockstep.capture.values import BY_IDENTITY, BY_VALUE, SCALARS
@@ -127,6 +128,16 @@ def _full(rec: TensorRecording, factory: Any, /, *args: Any, **kwargs: Any) -> A
     if len(args) != position + 1 or not _varies(rec, args[-1]) or kwargs.get("requires_grad"):
         return record(rec, factory, *args, **kwargs)
     return record(rec, torch.Tensor.fill_, record(rec, factory, *args[:-1], type(args[-1])(), **kwargs), args[-1])
+
+
+@rule(torch.batch_norm)
+def _batch_norm(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`BatchNorm(momentum=None)` takes its momentum from a count in a tensor."""
+    if len(args) == 9 and args[5] is True and comes_from_data(rec, args[6]):
+        if all(map(rec.is_tensor, args[3:5])):
+            return rec.call(prelude.batch_norm, args)
+        args = (*args[:6], 0.0, *args[7:])
+    return operation(rec, function, *args, **kwargs)
 
 
 @rule(copy.deepcopy)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -80,9 +81,16 @@ class InputGuard:
         hints = []
         for ref, (kind, _, dims), tensor in zip(self.refs, self.expected, tensors, strict=True):
             comparable = type(tensor) is torch.Tensor and is_ordinary(tensor) and tensor.ndim == len(kind.shape)
-            if comparable and (changed := set(_resized(kind, tensor.shape)).difference(dims)):
+            changed = set(_resized(kind, tensor.shape)).difference(dims) if comparable else set()
+            if changed or (comparable and not dims and _is_column_of_another_length(kind, tensor)):
                 hints += [Hint(Kind.DYNAMIC_SHAPES), *(dynamic_dim(ref, dim) for dim in (0, *changed))]
         return hints
+
+
+def _is_column_of_another_length(kind: TensorType, tensor: torch.Tensor) -> bool:
+    """`x[:, 0]` keeps its shape while the length of `x` changes. Only an input that varies may have other strides."""
+    strides = {*kind.strides[:1], *tensor.stride()[:1]}
+    return len(strides) == 2 and min(strides) > math.prod(kind.shape[1:])
 
 
 def _resized(kind: TensorType, shape: Sequence[int]) -> list[int]:

@@ -132,15 +132,15 @@ def _keeps_changing(rec: TensorRecording, value: int) -> bool:
     return is_hinted and value >= 0 and rec.trace.may_measure() and number(rec, value) is not None
 
 
-def as_measured(rec: TensorRecording, value: int, bound: int | None = None) -> int:
+def as_measured(rec: TensorRecording, value: int, bound: int | None = None, typical: int | None = None) -> int:
     """An integer that the program computes, as a size. With no `bound`, it is expected not to grow too much."""
     empty = rec.call(torch.empty, ((),), {"dtype": torch.int64, "device": "cpu"})
-    return measure(rec, rec.call(torch.Tensor.fill_, (empty, value)), bound)
+    return measure(rec, rec.call(torch.Tensor.fill_, (empty, value)), bound, typical)
 
 
-def measure(rec: TensorRecording, count: torch.Tensor, bound: int | None) -> int:
+def measure(rec: TensorRecording, count: torch.Tensor, bound: int | None, typical: int | None = None) -> int:
     limit = max(_ROOM_TO_GROW * int(count), _LEAST_ROOM) if bound is None else size_or_constant(rec, bound)
-    return rec.trace.measure(count, limit)
+    return rec.trace.measure(count, limit, typical)
 
 
 def _size_equal_to(rec: TensorRecording, symbol: Symbol) -> NumberVar | None:

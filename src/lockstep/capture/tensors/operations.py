@@ -18,7 +18,7 @@ from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.policy import Kind
 from lockstep.capture.pure import derive, pinned
-from lockstep.capture.registry import FINDERS, Break, rule
+from lockstep.capture.registry import FINDERS, Break, Rule, rule
 from lockstep.capture.rules.operators import ARRAYS, PURE_TYPES
 from lockstep.capture.tensors.inputs import TENSORS
 from lockstep.capture.tensors.numbers import NUMBERS, number, size_or_constant
@@ -27,7 +27,7 @@ from lockstep.capture.tensors.sizes import count_elements, shape_of
 from lockstep.capture.values import BY_IDENTITY, BY_VALUE, SCALARS, is_constant
 from lockstep.errors import describe_fault
 from lockstep.torch_private import is_ordinary
-from lockstep.trace import tensor_state
+from lockstep.trace import generators, tensor_state
 from lockstep.trace.numbers import takes_runtime_numbers
 
 BY_IDENTITY.update((torch.dtype, torch.layout, torch.memory_format, torch.qscheme))
@@ -52,6 +52,7 @@ _REFUSED = {
     )
     for name in names
 }
+AROUND_DRAWS: list[Rule] = []  # `generators.py` puts its rule for calls with a `generator` here
 _ZERO_GRAD = [inspect.unwrap(kind.zero_grad).__code__ for kind in (torch.optim.Optimizer, torch.nn.Module)]
 
 
@@ -73,7 +74,7 @@ def template(rec: TensorRecording, value: Any, runtime_numbers: bool = False) ->
     if kind is slice:
         return slice(*(template(rec, rec.call(getattr, (value, part))) for part in ("start", "stop", "step")))
     if kind is torch.Generator:
-        raise Break("it draws from a torch.Generator of its own")
+        raise Break("it passes a torch.Generator by position, and not as `generator=`")
     return pinned(rec, value)
 
 
@@ -105,7 +106,7 @@ def record_as(
     rec.thread.mode()
     regions = trace.regions = []
     try:
-        result = target(*args, **(kwargs or {}))
+        result = target(*args, **{key: generators.realised(arg) for key, arg in (kwargs or {}).items()})
     except Exception as error:
         if torch_private.stops_recomputation(error):
             trace.add_call(target, traced_args, traced_kwargs or {}, None, regions, stopped=True)
@@ -167,6 +168,8 @@ rule(torch_private.parse_to)(_metadata)
 
 
 def operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if type(kwargs.get("generator")) is torch.Generator:
+        return AROUND_DRAWS[0](rec, function, *args, **kwargs)
     name = function.__name__.partition(".")[0]
     if name in properties.ASKS_METADATA or (name == "type" and len(args) == 1 and not kwargs):
         return _metadata(rec, function, *args, **kwargs)

@@ -73,3 +73,15 @@ def through_mode(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
 def enter_device(mode_class: Any, device: torch.device) -> torch.device:
     push_mode(mode_class(device))
     return device
+
+
+def batch_norm(
+    input: Any, weight: Any, bias: Any, mean: Any, variance: Any, _: bool, momentum: float, *rest: Any
+) -> Any:
+    """In training, with a `momentum` that only the program knows."""
+    latest_mean, latest_variance = torch.zeros_like(mean), torch.zeros_like(variance)
+    result = torch.batch_norm(input, weight, bias, latest_mean, latest_variance, True, 1.0, *rest)
+    if input.numel():
+        mean.data.mul_(1 - momentum).add_(latest_mean, alpha=momentum)
+        variance.data.mul_(1 - momentum).add_(latest_variance, alpha=momentum)
+    return result

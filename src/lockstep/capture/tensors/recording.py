@@ -68,6 +68,7 @@ class TensorRecording(Recording):
         self.trace = TraceBuilder(self.attempt, self.symbols, self.effects, self.thread, self.inputs)
         self.job = guarded_job(self)
         self.step_counts = StepCounts()
+        self.generator_states: dict[int, torch.Tensor] = {}  # the latest of each one that is not the default
         self.registered: list[Registration] = []
         self.transforms: list[Hint] = []  # for each use of torch.func, the hint to run it natively
         self.backward_calls: Counter[Location | None] = Counter()
@@ -114,8 +115,6 @@ class TensorRecording(Recording):
             return self._result(value.var)
         if id(value) in self.trace.handles and type(value) is RemovableHandle:  # its hook can't run any more
             return self.script.bind_effect(Apply(RemovableHandle, Apply(OrderedDict)))
-        if id(value) in self.trace.handles and type(value) is torch.Tensor:  # a random state
-            return self._result(self.trace.handles[id(value)][0])
         if id(value) in self.trace.handles:
             reason = f"the {type(value).__name__} that this line makes is used after the graph has ended"
             self.attempt.abandon_for({self.trace.handles[id(value)][1]: reason})

@@ -135,7 +135,8 @@ def _split(rec: TensorRecording, function: Any, tensor: torch.Tensor, split_size
         for count in counts:
             total = derive(rec, operator.add, total, count)
         if derive(rec, operator.eq, total, whole):
-            split_sizes = [numbers.as_measured(rec, count, whole) for count in counts[:-1]]
+            typical = whole // len(counts) if min(counts) < 2 else None  # or PyTorch would fix a small last part
+            split_sizes = [numbers.as_measured(rec, count, whole, typical) for count in counts[:-1]]
             for size in split_sizes:
                 rest = derive(rec, operator.sub, rest, size)
             split_sizes.append(rest)

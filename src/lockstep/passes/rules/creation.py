@@ -76,7 +76,9 @@ def _repeat(out: Emitter, x: Term, repeats: list[int]) -> Term:
 
 
 @rule("bernoulli.float")
-def _bernoulli(out: Emitter, x: Term, p: float = 0.5, generator: None = None) -> Term:
+def _bernoulli(out: Emitter, x: Term, p: float = 0.5, generator: str | None = None) -> Term:
+    if generator is not None:
+        raise Decline
     mask = Value(torch.bool, x.numel)
     out.nodes.append(Bernoulli(p, mask, out.where))
     return out.filled(mask)
