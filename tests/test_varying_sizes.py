@@ -101,7 +101,7 @@ def test_scores_and_labels_that_only_meet_flattened_share_their_sizes():
         x, labels = torch.randn(*shape, 8), torch.randint(300, shape).masked_fill(torch.rand(shape) < 0.5, -100)
         torch.testing.assert_close(compiled(x, labels), gradient(x, labels))
     assert (lockstep.stats(compiled).compiled, lockstep.stats(compiled).compilations) == (True, 1)
-    assert "live=" in lockstep.explain(compiled)
+    assert "live0" in lockstep.explain(compiled)
 
 
 def test_sizes_that_never_vary_stay_constants():

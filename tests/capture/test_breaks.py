@@ -188,7 +188,8 @@ def test_shape_that_depends_on_data(select, backend):
         g = jit(lambda x: select(x.relu() - 0.25).sum())
         return [g(torch.tensor(row)) for row in ([1.0, -1, 2], [1.0, -1, -2], [-3.0, 3, 3], [1.0, -1, 2], [1.0, -1, 2])]
 
-    compare(scenario, graphs=2, breaks=1, backend=backend)
+    compare(scenario, graphs=2, breaks=1, backend=backend, dynamic=False)
+    compare(scenario, backend=backend)
 
 
 def training(forward):

@@ -164,3 +164,13 @@ def test_a_wide_layer_on_many_rows():
 def test_where_it_stays_a_break(options):
     jit = compare(trained(lambda model, h, mask: h[mask].sum() + h.sum()), graphs=None, **options)
     assert any("depends on the data" in each for each in jit.warnings)
+
+
+def test_a_profile_has_the_true_sizes():
+    f, x, weight = lockstep.compile(lambda x, w, mask: x[mask] @ w), torch.randn(12, 8), torch.randn(8, 4)
+    for count in (3, 4, 5):
+        f(x, weight, with_trues(count))
+    with torch.profiler.profile() as profile:
+        got = f(x, weight, mask := with_trues(7))
+    torch.testing.assert_close(got, x[mask] @ weight)
+    assert "lockstep::partition" in {event.name for event in profile.events()}

@@ -4,7 +4,7 @@ import torch
 
 from lockstep.errors import Location
 from lockstep.graph import uses
-from lockstep.graph.ir import Graph, Live, Op, Scalar, Value
+from lockstep.graph.ir import Graph, Op, Scalar, Value
 from lockstep.graph.loops import Apply, Gather, Loop, Scatter
 
 HERE = Location("uses.py", 1)
@@ -32,7 +32,7 @@ def test_renaming_reaches_every_value_of_a_graph_and_leaves_the_original():
 
     def graph_on(x, y, table, count, base, result):
         body = Apply("neg", torch.float32, (Gather(table.flat(), y.flat()),))
-        scatter = Loop(Scatter("add", base.flat()), 4, (body, x.flat()), result, HERE, Live(count, 1, 4))
+        scatter = Loop(Scatter("add", base.flat()), 4, (body, x.flat()), result, HERE)
         return Graph((x, table, base), (count,), {}, (add(x, count, y), scatter), {base: result}, (y.flat(),))
 
     def contents(graph):

@@ -4,8 +4,12 @@ from operators.against_eager import agree, nodes_of, programs
 from torch.nn import functional as F
 
 import lockstep
+from lockstep.fuse import chunks
 from lockstep.fuse.chunks import chunk_counts, in_chunks
 from lockstep.graph.loops import Matmul
+from lockstep.graph.signature import Binding
+from lockstep.graph.sizes import measured
+from lockstep.plan.allocator import DeferredAllocator
 from lockstep.plan.memory import plan_memory
 
 ROWS, WIDTH, CLASSES = 70, 16, 300
@@ -31,11 +35,11 @@ def loss_of(logits, labels, **options):
     return F.cross_entropy(logits.flatten(0, 1), labels, **options)
 
 
-def live_products(step, *args):
-    """Check against eager, and count the products that run on some of their rows."""
+def live_products(step, *args, batch=None):
+    """Check against eager, and count the products that run on a measured number of rows, or one row of each batch."""
     with programs() as graphs:
         agree(step, *args, library_calls=None)
-    return sum(node.live is not None for node in nodes_of(graphs, Matmul))
+    return sum(bool(measured(*node.left.shape)) or batch in node.left.shape for node in nodes_of(graphs, Matmul))
 
 
 SKIPPING = {
@@ -101,8 +105,8 @@ def test_skipping_reaches_back_to_where_tokens_last_mix(head, norm, width):
         return loss.detach()
 
     labels = arguments(0.7)[-1]
-    count = live_products(step, Encoder(NORMS[norm], width), torch.randn(2, ROWS // 2, width), labels)
-    assert count == (9 if head == "labels" else 6)
+    count = live_products(step, Encoder(NORMS[norm], width), torch.randn(2, ROWS // 2, width), labels, batch=2)
+    assert count == 9
 
 
 def test_two_tokens_that_are_read_keep_every_row():
@@ -110,7 +114,7 @@ def test_two_tokens_that_are_read_keep_every_row():
         hidden = net(x)
         (hidden[:, 0] * hidden[:, 5]).sum().backward()
 
-    assert live_products(step, Encoder(rms_norm), torch.randn(2, 20, WIDTH)) == 0
+    assert live_products(step, Encoder(rms_norm), torch.randn(2, 20, WIDTH), batch=2) == 0
 
 
 @pytest.mark.parametrize("classes", [CLASSES, 40_000])
@@ -139,7 +143,27 @@ def test_many_logits_are_never_in_memory_together(share_ignored):
     step = step_with(lambda h, w, b, y: [loss_of(F.linear(h, w, b), y, reduction="sum") / rows])
     with programs() as graphs:
         agree(step, *(tensor.requires_grad_() for tensor in floats), labels, library_calls=3 * 4)
-    assert plan_memory(in_chunks(graphs[0], chunk_counts(graphs[0]))).arena_bytes < 0.4 * rows * classes * 4
+    plan = plan_memory(in_chunks(graphs[0], chunk_counts(graphs[0])), deferred=(arena := DeferredAllocator()))
+    assert Binding(arena.offsets(Binding({}).size)).size(plan.arena_bytes) < 0.4 * rows * classes * 4
+
+
+SELECTED = {
+    "by row": (lambda z, y: F.cross_entropy(z, y, reduction="sum"), True),
+    "across rows": (lambda z, y: z.softmax(0).square().sum(), False),
+    "another row": (lambda z, y: (z * z[torch.zeros_like(y)]).sum(), False),
+    "another row's sum": (lambda z, y: (z.tanh() * z.sum(1)[torch.zeros_like(y), None]).sum(), False),
+}
+
+
+@pytest.mark.parametrize("name", SELECTED)
+def test_rows_that_a_mask_selects_go_in_chunks_too(name, monkeypatch):
+    monkeypatch.setattr(chunks, "_FEWEST_ROWS", 16)
+    monkeypatch.setattr(chunks, "_FEWEST_ELEMENTS", 1)
+    loss, by_row = SELECTED[name]
+    step = step_with(lambda h, w, b, y: [loss(h.flatten(0, 1)[y >= 0] @ w.t() / 8, y[y >= 0]) / ROWS])
+    with programs() as graphs:
+        agree(step, *arguments(0.3, classes=40), library_calls=None)
+    assert (in_chunks(graphs[0], chunk_counts(graphs[0])) is not graphs[0]) is by_row
 
 
 def test_byte_labels_are_not_mistaken_for_the_ignored_one():
@@ -152,4 +176,4 @@ def test_an_operator_that_reads_beyond_its_view_gets_every_row():
     def first_rows(x, weight):
         return torch.as_strided_copy((x @ weight)[:, 0], (3, 4), (4, 1))
 
-    assert live_products(first_rows, torch.randn(3, 8, 4), torch.randn(4, 4)) == 0
+    assert live_products(first_rows, torch.randn(3, 8, 4), torch.randn(4, 4), batch=3) == 0

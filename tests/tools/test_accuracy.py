@@ -100,9 +100,9 @@ def test_a_fault_in_chunking_the_timed_step_is_found(check, monkeypatch):
     assert check("lockstep:fuse", "tagger").measure().passed
     planted = []
 
-    def from_the_first_rows(node, part, start, small, sound=chunks._product_part):
+    def from_the_first_rows(node, sums_rows, part, start, small, sound=chunks._product_part):
         planted.append(start)
-        return sound(node, part, start if node.live.summed or node.out.value not in small else 0, small)
+        return sound(node, sums_rows, part, start if sums_rows or node.out.value not in small else 0, small)
 
     monkeypatch.setattr(chunks, "_product_part", from_the_first_rows)
     found = check("lockstep:fuse", "tagger").measure()

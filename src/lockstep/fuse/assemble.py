@@ -27,7 +27,6 @@ def assemble(group: Group, needed_outside: Container[Value]) -> Launch:
     if size in (1, group.width):
         cuts.insert(0, size)  # a kernel always has a first axis that is not part of a row
     extents = [outer // inner for outer, inner in pairwise(cuts)]
-    assert group.live is None or group.live.rows == extents[0]
     width = group.width or (extents[-1] if len(extents) > 1 else 1)
     outer_axes = sum(hint(cut) >= hint(width) for cut in cuts[1:])
 
@@ -50,7 +49,6 @@ def assemble(group: Group, needed_outside: Container[Value]) -> Launch:
     return Launch(
         kernel,
         extents[0],
-        group.live,
         group.bands or 0,
         tuple(body.sizes),
         tuple(body.buffers),

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from lockstep.graph import layout, loops
-from lockstep.graph.ir import Live, Measure, Node, Value, View
+from lockstep.graph.ir import Measure, Node, Value, View
 from lockstep.graph.loops import Assert, Loop, ReduceColumns, ReduceRows, Scatter, Store
 from lockstep.graph.sizes import hint
 
@@ -35,7 +35,6 @@ class Group:
     size: int = 0  # 0 for a node that fuses with nothing
     width: int | None = None
     bands: int | None = None
-    live: Live | None = None
     cuts: set[int] = field(default_factory=set)
     local: dict[Value, Extent] = field(default_factory=dict)  # results that the kernel itself can read
     row_loops: set[Node] = field(default_factory=set)
@@ -105,8 +104,6 @@ class _Grouping:
         for other in dict.fromkeys(candidates):
             if other.merged_into is not None or other is home or len(other.nodes) + len(home.nodes) > _MOST_LOOPS:
                 continue
-            if other.live != home.live:
-                continue
             if other.stretch != self.stretch and not reduces and (other.fixed or other not in producers):
                 continue  # its result would be held in memory across the library calls in between
             by_row = len(home.nodes) == 1 and self._fits_by_row(node, other)
@@ -175,7 +172,7 @@ def _fix(groups: list[Group]) -> None:
 
 
 def _start(home: Group, node: Loop) -> None:
-    home.size, home.cuts, home.live = node.size, node.cuts(), node.live
+    home.size, home.cuts = node.size, node.cuts()
     match node.action:
         case Store():
             home.local = dict.fromkeys(node.defines, Extent.ELEMENT)

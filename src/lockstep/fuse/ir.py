@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from lockstep.errors import Location
-from lockstep.graph.ir import Failure, Live, Value
+from lockstep.graph.ir import Failure, Value
 from lockstep.graph.sizes import Variable, variable
 
 LONG = 1 << 17
@@ -92,7 +92,6 @@ class Launch:
 
     kernel: Kernel
     length: int
-    live: Live | None  # if set, its count replaces `length`
     bands: int
     sizes: tuple[int, ...]
     buffers: tuple[tuple[Value, int], ...]

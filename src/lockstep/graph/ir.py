@@ -59,15 +59,6 @@ class Scalar(NamedTuple):
     value: Value
 
 
-class Live(NamedTuple):
-    """Of a matrix of `rows` x `width`, only the first `length` rows matter. The others hold anything."""
-
-    length: Value
-    rows: int
-    width: int
-    summed: bool = False  # in a product, the rows are what is summed over
-
-
 class Node(Protocol):
     @property
     def reads(self) -> Sequence[Value]: ...
@@ -94,7 +85,6 @@ class Op:
     results: tuple[View | None, ...]
     updates: tuple[View, ...]
     where: Location
-    live: Live | None = None
 
     @property
     def operands(self) -> Iterator[View | Scalar]:
@@ -152,6 +142,7 @@ class Measure:
     count: Value
     names: tuple[str, ...]
     where: Location
+    window: tuple[int, int] | None = None  # a start and a length. Only the rows inside it are then counted
 
     @property
     def reads(self) -> list[Value]:

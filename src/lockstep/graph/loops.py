@@ -15,7 +15,7 @@ import torch
 
 from lockstep.errors import Location
 from lockstep.graph import layout
-from lockstep.graph.ir import Failure, Graph, Live, Node, Value, View
+from lockstep.graph.ir import Failure, Graph, Node, Value, View
 from lockstep.graph.sizes import hint, quotient
 
 if TYPE_CHECKING:
@@ -143,7 +143,6 @@ class Loop:
     body: tuple[Expr, ...]
     result: Value | None
     where: Location
-    live: Live | None = None
     loads: list[View] = field(init=False, repr=False)
     gathers: list[View] = field(init=False, repr=False)
     reads: list[Value] = field(init=False, repr=False)
@@ -155,8 +154,6 @@ class Loop:
         self.reads = [view.value for view in (*self.loads, *self.gathers) if view.value is not POSITION]
         if isinstance(self.action, Scatter):
             self.reads.append(self.action.target.value)
-        if self.live:
-            self.reads.append(self.live.length)
 
     @property
     def defines(self) -> list[Value]:
@@ -184,7 +181,7 @@ class Loop:
         found = {cut for view in views if len(view.shape) > 1 for cut in cuts_of(view)}
         if isinstance(self.action, ReduceRows | ReduceColumns):
             found.add(self.action.width)
-        return found | {self.live.width} if self.live else found
+        return found
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -202,13 +199,12 @@ class Matmul:
     right: View
     out: View
     where: Location
-    live: Live | None = None
     ranks: tuple[int, int, int] | None = None
     onto: Value | None = None
 
     @property
     def reads(self) -> list[Value]:
-        return [self.left.value, self.right.value, *self.takes.values(), *([self.live.length] if self.live else [])]
+        return [self.left.value, self.right.value, *self.takes.values()]
 
     @property
     def defines(self) -> list[Value]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lockstep.graph.ir import Graph, Live, Node, Op, Scalar, Value, View
+from lockstep.graph.ir import Graph, Node, Op, Scalar, Value, View
 from lockstep.graph.layout import dense_strides
 from lockstep.graph.loops import POSITION
 
@@ -31,8 +31,6 @@ class Names:
                 return f"{self.text(value)}[{_ints(shape)}{stepping}{f' from {offset}' if offset else ''}]"
             case Scalar(value):
                 return f"{self.text(value)}.item()"
-            case Live(count):
-                return f"first {self.text(count)} rows"
             case torch.dtype():
                 return str(part).removeprefix("torch.")
             case _ if hasattr(part, "text"):

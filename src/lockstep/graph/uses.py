@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from lockstep.graph.ir import Graph, Live, Node, Op, Scalar, Value, View, mapped
+from lockstep.graph.ir import Graph, Node, Op, Scalar, Value, View, mapped
 from lockstep.graph.loops import Apply, Gather, Scatter
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ def renamed(whole: T, change: Callable[[Value], Value]) -> T:
             return kind([visit(item) for item in part])
         if kind is dict:
             return {visit(key): visit(item) for key, item in part.items()}
-        if kind is Apply or kind is Gather or kind is Live:
+        if kind is Apply or kind is Gather:
             return kind(*map(visit, part))
         if kind is Graph or kind is Scatter or hasattr(part, "defines"):
             return kind(*[visit(getattr(part, each.name)) for each in fields(part) if each.init])

@@ -79,6 +79,6 @@ def _write_of(result: Value, makers: Mapping[Value, Any]) -> Write | None:
 
 def _is_selective(node: Any) -> bool:
     """A mean divides every element by its count."""
-    if not isinstance(node, Op) or node.live or node.op not in properties.WRITES_SELECTED:
+    if not isinstance(node, Op) or node.op not in properties.WRITES_SELECTED:
         return False
     return schema.argument(node.op, node.args, node.kwargs, "reduce") != "mean"

@@ -19,12 +19,12 @@ def accumulate_products(graph: Graph) -> Graph:
 
     nodes: list[Node] = []
     for node in graph.nodes:
-        body = node.body[0] if isinstance(node, Loop) and node.action is STORE and node.live is None else None
+        body = node.body[0] if isinstance(node, Loop) and node.action is STORE else None
         if type(body) is Apply and body.op == "add":
             total, added = map(only_use, body.args)
             if total and added and added.onto is None and taken.isdisjoint(added.reads):
                 node = replace(added, out=added.out._replace(value=node.defines[0]), onto=total.out.value)
-        if isinstance(node, Matmul) and (node.live is None or node.live.summed) and layout.covers(node.out):
+        if isinstance(node, Matmul) and layout.covers(node.out):
             products[node.out.value] = node
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema, uses
-from lockstep.graph.ir import Graph, Live, Measure, Node, Op, Require, Scalar, Value, View
-from lockstep.graph.loops import POSITION, STORE, Apply, Assert, Attention, Loop, Matmul
+from lockstep.graph.ir import Graph, Measure, Node, Op, Require, Scalar, Value, View
+from lockstep.graph.loops import POSITION, STORE, Apply, Assert, Attention, Loop
 from lockstep.graph.sizes import Undecided, hint
 from lockstep.graph.writes import Write, partial_writes
 from lockstep.passes.emitter import BASIC, Abilities, Emitter
@@ -35,8 +35,6 @@ def decompose(graph: Graph, keep: Collection[str] = (), abilities: Abilities = B
             state.nodes.append(node)
             continue
         if schema.name_of(node.op) in keep or not state.expand(node):
-            if node.live:
-                raise Unsupported(f"{node.op} would run on rows that were skipped", node.where)
             state.nodes.append(node)
     updates = {target: state.same.get(value, value) for target, value in graph.updates.items()}
     outputs = uses.renamed(graph.outputs, lambda value: state.same.get(value, value))
@@ -105,7 +103,7 @@ class _Decomposition:
         for term, view in zip(terms if isinstance(terms, tuple) else (terms,), out.results, strict=True):
             if term is not None and view is not None and view.numel and not self._is_copy(term, view):
                 out.store(term, view)
-        self.nodes += out.nodes if node.live is None else [_limited(each, node.live) for each in out.nodes]
+        self.nodes += out.nodes
         return True
 
     def _is_copy(self, term: Term, view: View) -> bool:
@@ -127,12 +125,6 @@ class _Decomposition:
 def _apply(rule: Rule, out: Emitter, node: Op) -> Any:
     outs = {argument.name for argument in schema_of(node.op).arguments if argument.is_out} if node.kwargs else ()
     return rule(out, *_terms(node.args), **{k: _terms(v) for k, v in node.kwargs.items() if k not in outs})
-
-
-def _limited(node: Node, live: Live) -> Node:
-    if isinstance(node, Matmul) or (isinstance(node, Loop) and not live.summed and node.size == live.rows * live.width):
-        return replace(node, live=live)
-    return node
 
 
 def _terms(part: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from lockstep.graph import layout, loops
 from lockstep.graph.ir import Failure, Node, Op, Value, View
 from lockstep.graph.loops import STORE, Apply, Assert, Expr, Loop, ReduceColumns, ReduceRows, Scatter
-from lockstep.graph.sizes import Size, hint
+from lockstep.graph.sizes import Size, hint, upper_bound
 from lockstep.passes.terms import Decline, Term, constant, gather, where
 
 # A reduction is cut into parts so that threads can share it. The cuts depend on sizes alone, never on the machine.
@@ -153,17 +153,16 @@ class Emitter:
             row = _part_of_row(run) if hint(count) >= _LONG_ROW and hint(outer) < self.abilities.enough_parts else count
             parts, action = count // row, ReduceRows(combine, row)
         else:
-            rows = hint(count)
+            is_unbounded = type(most := upper_bound(count)) is Size
+            rows = hint(count) if is_unbounded else most
             wanted = max(
                 min(rows // self.abilities.fewest_band_rows, self.abilities.enough_parts // hint(outer)),
                 rows // _MOST_BAND_ROWS,
             )
-            if type(count) is Size and type(outer) is not Size:
-                wanted = max(
-                    wanted, self.abilities.enough_parts // 4 // outer
-                )  # there may be many more rows in another call
+            if is_unbounded and type(outer) is not Size:  # there may be many more rows in another call
+                wanted = max(wanted, self.abilities.enough_parts // 4 // outer)
             parts = wanted if wanted > 2 else 1
-            if type(count) is Size and combine == "add" and body.dtype is torch.float32:
+            if is_unbounded and combine == "add" and body.dtype is torch.float32:
                 body = Apply("cast", torch.float64, (body,))  # since nothing bounds a band's length
             action = ReduceColumns(combine, width, outer * parts)
         result = Value(body.dtype, outer * parts * width)

@@ -34,7 +34,7 @@ def _need(condition: Any) -> Any:
 
 
 def _name(node: Node | None) -> str:
-    return schema.name_of(node.op).removesuffix("_") if isinstance(node, Op) and not node.live else ""
+    return schema.name_of(node.op).removesuffix("_") if isinstance(node, Op) else ""
 
 
 def _made(node: Op) -> View:

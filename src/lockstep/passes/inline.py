@@ -81,7 +81,7 @@ def inline(graph: Graph, free_per_row: bool = False) -> Graph:
 def _copied(node: Loop) -> Value | None:
     """The value that a loop only copies, as when one transposing copy has undone another."""
     source = node.body[0]
-    plain = node.action is STORE and node.live is None and type(source) is View and source.value is not POSITION
+    plain = node.action is STORE and type(source) is View and source.value is not POSITION
     return (
         source.value
         if plain and isinstance(source, View) and source.value.size == node.size and layout.is_sequential(source)
@@ -129,7 +129,7 @@ def _substitute(node: Loop, cheap: dict[Value, Expr], nearby: dict[Value, Expr])
         if growth <= room and loops.nests(needed):
             chosen[view], cuts, room = body, needed, room - growth
     bodies = tuple(loops.rewrite(expr, lambda view: chosen.get(view, view), lambda view: view) for expr in node.body)
-    return Loop(node.action, node.size, bodies, node.result, node.where, node.live)
+    return Loop(node.action, node.size, bodies, node.result, node.where)
 
 
 def _is_in_small_table(lookup: Gather, result: Value) -> bool:

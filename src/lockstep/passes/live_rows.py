@@ -1,6 +1,6 @@
 """Computes only the rows that can reach the result: those with a label, or the one token that a classifier reads.
 
-The rows are reordered so that the live ones come first. Work that treats rows separately then runs on those alone: in
+The live rows are gathered, and their number is a measured size. Work that treats rows separately runs on them alone: in
 forward whatever nothing else reads, and in backward whatever is zero in every other row. A skipped row adds exactly
 zero to every gradient unless it holds an infinity or a NaN. Then eager's gradients are NaN, and these are not.
 """
@@ -11,16 +11,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
 from lockstep import properties
 from lockstep.graph import layout, schema, uses
-from lockstep.graph.ir import Graph, Live, Node, Op, Value, View, operands
+from lockstep.graph.ir import Graph, Measure, Node, Op, Value, View, operands
 from lockstep.graph.loops import Partition
-from lockstep.graph.sizes import Undecided, hint, measured, quotient
+from lockstep.graph.sizes import LEAST, Undecided, hint, measured, quotient, variable
 from lockstep.passes import row_wise
 from lockstep.passes.row_wise import Role
 
@@ -29,6 +28,14 @@ aten = torch.ops.aten
 # Below these, reordering the rows costs as much as it saves.
 _FEWEST_CLASSES = 256
 _FEWEST_TOKENS = 8
+
+
+class _Selection(NamedTuple):
+    """The number of live rows, and how to go from a matrix of all rows to one of those, and back with zeros."""
+
+    rows: int
+    gather: Callable[[View], View]
+    restore: Callable[[View, View], None]
 
 
 class _Labelled(NamedTuple):
@@ -48,12 +55,26 @@ class _Labelled(NamedTuple):
     def makes_zeros(self, node: Op) -> bool:
         return False
 
-    def packed(self, view: View) -> View | None:
-        return None
+    def reads_only_live(self, view: View) -> bool:
+        return False
 
-    def skipped(self, emit: Callable[..., View]) -> View:
-        labels = emit(aten._to_copy.default, layout.new_dense(torch.int64, (self.rows,)), self.labels)  # or -100 wraps
-        return emit(aten.eq.Scalar, layout.new_dense(torch.bool, (self.rows,)), labels, self.ignored)
+    def select(self, out: _Rewrite) -> _Selection:
+        labels = out.emit(aten._to_copy.default, torch.int64, (self.rows,), self.labels)  # or -100 wraps
+        skipped = out.emit(aten.eq.Scalar, torch.bool, (self.rows,), labels, self.ignored)
+        order, rank, found = (layout.new_dense(torch.int64, (size,)) for size in (self.rows, self.rows, 1))
+        out.nodes.append(Partition(skipped.value, order.value, rank.value, found.value, out.where))
+        count = out.measure(out.emit(aten.clamp_min.default, torch.int64, (1,), found, LEAST))  # as passes assume
+        places = out.emit(aten.masked_fill.Scalar, torch.int64, (self.rows,), rank, skipped, 0)
+
+        def gather(matrix: View) -> View:
+            first = order._replace(shape=(count,))
+            return out.emit(aten.index_select.default, matrix.dtype, (count, *matrix.shape[1:]), matrix, 0, first)
+
+        def restore(packed: View, whole: View) -> None:
+            moved = out.emit(aten.index_select.default, packed.dtype, whole.shape, packed, 0, places)
+            out.add(aten.masked_fill.Scalar, whole, moved, View(skipped.value, (self.rows, 1), (1, 0)), 0)
+
+        return _Selection(count, gather, restore)
 
 
 class _OneToken(NamedTuple):
@@ -76,17 +97,22 @@ class _OneToken(NamedTuple):
         _, shape, dim, index = node.args
         return (*shape[:-1], dim) == (self.batch, self.tokens, 1) and self.place in (index, index + self.tokens)
 
-    def packed(self, view: View) -> View | None:
-        """A view of nothing but live rows, as it reads them once they come first."""
-        if _token_of(view) != self:
-            return None
-        width = view.numel // self.batch
-        return View(view.value, view.shape, tuple(1 if stride == 1 else width for stride in view.strides))
+    def reads_only_live(self, view: View) -> bool:
+        return _token_of(view) == self
 
-    def skipped(self, emit: Callable[..., View]) -> View:
-        places = emit(aten.arange.default, layout.new_dense(torch.int64, (self.tokens,)), self.tokens)
-        shape = (self.batch, self.tokens)
-        return emit(aten.ne.Scalar, layout.new_dense(torch.bool, shape), layout.expand(places, shape), self.place)
+    def select(self, out: _Rewrite) -> _Selection:
+        def gather(matrix: View) -> View:
+            (_, *rest), (pitch, *steps) = matrix.shape, matrix.strides
+            start = matrix.offset + self.place * pitch
+            tokens = View(matrix.value, (self.batch, *rest), (self.tokens * pitch, *steps), start)
+            return out.emit(aten.clone.default, matrix.dtype, tokens.shape, tokens)
+
+        def restore(packed: View, whole: View) -> None:
+            shape = (self.batch, self.tokens, whole.shape[1])
+            result = View(whole.value, shape, layout.dense_strides(shape))
+            out.add(aten.select_backward.default, result, packed, list(shape), 1, self.place)
+
+        return _Selection(self.batch, gather, restore)
 
 
 _Choice = _Labelled | _OneToken
@@ -141,7 +167,7 @@ class _Region:
         self._follow_demand()
 
     def _candidates(self, nodes: Any) -> Iterator[Op]:
-        return (node for node in nodes if isinstance(node, Op) and node.live is None and node not in self.roles)
+        return (node for node in nodes if isinstance(node, Op) and node not in self.roles)
 
     def _add(self, node: Op, role: Role) -> list[Value]:
         made = [view.value for view in row_wise.row_results(node, role, self.choice.rows)]
@@ -178,7 +204,7 @@ class _Region:
                 by_row = row_wise.row_operands(reader, self.roles.get(reader, Role.ROWS), self.choice.rows)
                 if not all(view in by_row and row_wise.reads_by_row(by_row[view], self.choice.rows) for view in views):
                     return False
-            elif not all(type(view) is View and self.choice.packed(view) for view in views):
+            elif not all(type(view) is View and self.choice.reads_only_live(view) for view in views):
                 return False
         return True
 
@@ -187,86 +213,85 @@ class _Rewrite:
     """The forward part waits for the first node that needs it, because the labels may not be ready earlier."""
 
     def __init__(self, region: _Region) -> None:
-        self.region, self.choice, self.rows = region, region.choice, region.choice.rows
+        self.region, self.rows = region, region.choice.rows
         self.nodes: list[Node] = []
-        self.order, self.rank = (layout.new_dense(torch.int64, (self.rows,)) for _ in range(2))
-        self.count = Value(torch.int64, 1)
-        self.skipped: View | None = None
         self.gathered: dict[View, View] = {}
-        self.packed: dict[Value, Value] = {}  # for a vanishing value, of which others may need every row
-        waiting: list[Op] = []
+        self.packed: dict[Value, Value] = {}  # for each of the region's values, that of its live rows
+        waiting: list[Op] | None = []
         for node in region.graph.nodes:
             if not isinstance(node, Op):
                 self.nodes.append(node)
                 continue
             self.where, role = node.where, region.roles.get(node)
-            if role and self.skipped is None and region.vanishing.isdisjoint((*node.reads, *node.defines)):
+            if role and waiting is not None and region.vanishing.isdisjoint((*node.reads, *node.defines)):
                 waiting.append(node)
                 continue
-            reads_rows = any(value in region.values and value not in region.vanishing for value in node.reads)
-            if self.skipped is None and (role or reads_rows):
-                self.skipped = self.choice.skipped(self._emit)
-                self.nodes.append(
-                    Partition(self.skipped.value, self.order.value, self.rank.value, self.count, node.where)
-                )
+            reads_rows = any(map(self._is_only_packed, node.reads))
+            if waiting is not None and (role or reads_rows):
+                self.selection = region.choice.select(self)
                 for each in waiting:
                     self._convert(each, region.roles[each])
-            if role or (reads_rows and self.choice.is_loss(node)):
+                waiting = None
+            if role or (reads_rows and region.choice.is_loss(node)):
                 self._convert(node, role or Role.ROWS)
             else:
                 self.nodes.append(uses.with_arguments(node, self._as_packed) if reads_rows else node)
 
-    def _emit(self, op: Any, result: View, *args: Any, live: Live | None = None) -> View:
-        self.nodes.append(Op(op, args, {}, (result,), (), self.where, live))
+    def add(self, op: Any, result: View, *args: Any) -> View:
+        self.nodes.append(Op(op, args, {}, (result,), (), self.where))
         return result
 
+    def emit(self, op: Any, dtype: torch.dtype, shape: tuple[int, ...], *args: Any) -> View:
+        return self.add(op, layout.new_dense(dtype, shape), *args)
+
+    def measure(self, count: View) -> int:
+        name = f"live{sum(isinstance(node, Measure) for node in self.region.graph.nodes)}"
+        self.nodes.append(Measure(count.value, (name,), self.where))
+        return variable(name, hint(self.rows), self.rows)
+
+    def _is_only_packed(self, value: Value) -> bool:
+        return value in self.region.values and value not in self.region.vanishing
+
     def _as_packed(self, view: Any) -> Any:
-        inside = type(view) is View and view.value in self.region.values and view.value not in self.region.vanishing
-        return (self.choice.packed(view) or view) if inside else view
+        """A view of nothing but live rows, as it reads them once they are together."""
+        if type(view) is not View or not self._is_only_packed(view.value):
+            return view
+        width = view.numel // self.selection.rows
+        return View(self.packed[view.value], view.shape, tuple(1 if stride == 1 else width for stride in view.strides))
 
-    def _live(self, width: int) -> Live | None:
-        """One number to a row is computed for every row, from whatever is there."""
-        return None if width == 1 else Live(self.count, self.rows, width)
-
-    def _gather(self, matrix: View) -> View:
-        if matrix.value in self.region.values and row_wise.reads_by_row(matrix, self.rows):
-            return matrix._replace(value=self.packed.get(matrix.value, matrix.value))
+    def _live_rows(self, matrix: View) -> View:
+        if matrix.value in self.packed and row_wise.reads_by_row(matrix, self.rows):
+            return View(self.packed[matrix.value], (self.selection.rows, *matrix.shape[1:]), matrix.strides)
         if matrix not in self.gathered:
-            result, live = layout.new_dense(matrix.dtype, matrix.shape), self._live(prod(matrix.shape[1:]))
-            self.gathered[matrix] = self._emit(aten.index_select.default, result, matrix, 0, self.order, live=live)
+            self.gathered[matrix] = self.selection.gather(matrix)
         return self.gathered[matrix]
 
     def _convert(self, node: Op, role: Role) -> None:
-        self.where = node.where
+        self.where, count = node.where, self.selection.rows
         by_row = row_wise.row_operands(node, role, self.rows)
-        made = row_wise.row_results(node, role, self.rows)
+        made = {
+            view: layout.new_dense(view.dtype, (count, view.shape[-1]))
+            for view in row_wise.row_results(node, role, self.rows)
+        }
 
         def read(view: Any) -> Any:
             if type(view) is not View or view not in by_row:
                 return view
-            matrix = self._gather(by_row[view])
-            if row_wise.is_transposed(node, role, view):
-                return layout.permute(matrix, (1, 0))
-            return layout.reshape(matrix, view.shape) or matrix
+            matrix = self._live_rows(by_row[view])
+            return layout.permute(matrix, (1, 0)) if row_wise.is_transposed(node, role, view) else _like(view, matrix)
 
-        def write(view: View | None) -> Any:
-            if view not in made or view.value not in self.region.vanishing:
-                return view
-            return view._replace(value=self.packed.setdefault(view.value, Value(view.dtype, view.value.size)))
+        def write(view: Any) -> Any:
+            return _like(view, made[view]) if view in made else view
 
-        wide = by_row.values() if role is not Role.PRODUCT else ()
-        width = max((view.numel // self.rows for view in (*wide, *made)), key=hint)
-        live = self._live(width) if role is Role.ROWS else Live(self.count, self.rows, width, role is Role.SUMMED)
         results, updates = tuple(map(write, node.results)), tuple(map(write, node.updates))
-        self.nodes.append(replace(uses.with_arguments(node, read), results=results, updates=updates, live=live))
-        for view in made:
-            if view.value in self.packed:
-                self._restore(view)
+        self.nodes.append(replace(uses.with_arguments(node, read), results=results, updates=updates))
+        for view, packed in made.items():
+            self.packed[view.value] = packed.value
+            if view.value in self.region.vanishing:  # others may need every row. It is dropped later if none does
+                self.selection.restore(packed, View(view.value, (self.rows, packed.shape[1]), packed.strides))
 
-    def _restore(self, view: View) -> None:
-        """Every row of a vanishing value, in its own order. It is dropped later if nothing reads it."""
-        assert self.skipped is not None
-        shape = (self.rows, view.numel // self.rows)
-        packed, whole = (View(value, shape, (shape[1], 1)) for value in (self.packed[view.value], view.value))
-        moved = self._emit(aten.index_select.default, layout.new_dense(view.dtype, shape), packed, 0, self.rank)
-        self._emit(aten.masked_fill.Scalar, whole, moved, View(self.skipped.value, (self.rows, 1), (1, 0)), 0)
+
+def _like(view: View, matrix: View) -> View:
+    """The matrix with as many dimensions as the view that it replaces, so that a `dim` argument keeps its meaning."""
+    extra = len(view.shape) - len(matrix.shape)
+    return matrix._replace(shape=(1,) * extra + matrix.shape, strides=(matrix.numel,) * extra + matrix.strides)

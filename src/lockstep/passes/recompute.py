@@ -12,7 +12,7 @@ from itertools import accumulate
 from lockstep.graph import loops
 from lockstep.graph.ir import Graph, Node, Value
 from lockstep.graph.loops import STORE, Loop, Matmul
-from lockstep.graph.sizes import hint
+from lockstep.graph.sizes import hint, measured
 from lockstep.graph.uses import with_values
 
 _FEWEST_BYTES = 1 << 18
@@ -44,7 +44,7 @@ def recompute_operands(graph: Graph) -> Graph:
         again = Value(value.dtype, value.size)
         for place in later:
             nodes[place][-1] = with_values(nodes[place][-1], {value: again})
-        nodes[later[0]].insert(0, Loop(STORE, node.size, node.body, again, node.where, node.live))
+        nodes[later[0]].insert(0, Loop(STORE, node.size, node.body, again, node.where))
     return replace(graph, nodes=tuple(node for each in nodes for node in each))
 
 
@@ -59,6 +59,6 @@ def _fullest(count: int, uses: dict[Value, list[int]]) -> int:
 
 
 def _feeds_a_product(readers: list[Node]) -> bool:
-    """Those that skip rows are left as they are, because `chunks` needs them to stay together."""
-    plain = all(isinstance(node, Loop | Matmul) and node.live is None for node in readers)
+    """Those with measured sizes are left as they are, because `chunks` needs them to stay together."""
+    plain = all(isinstance(node, Loop | Matmul) and not measured(*(v.size for v in node.reads)) for node in readers)
     return plain and any(isinstance(node, Matmul) for node in readers)

@@ -42,7 +42,7 @@ def scatter_in_place(graph: Graph) -> Graph:
 
     nodes: list[Node] = []
     for node in graph.nodes:
-        if isinstance(node, Loop) and node.result is not None and node.live is None:
+        if isinstance(node, Loop) and node.result is not None:
             body = node.body[0]
             if isinstance(node.action, Scatter):
                 copied = stored(node.action.target.value)

@@ -33,7 +33,7 @@ class Place(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Plan:
     places: dict[Value, Place]
-    numbers: int  # the inputs, and then the sizes that are found as the program runs
+    numbers: int
     arena_bytes: int
     constant_bytes: int
     last_uses: list[int]  # for each returned tensor, the position of the last node that needs it
@@ -46,9 +46,7 @@ def plan_memory(graph: Graph, told_where: Container[Node] = (), deferred: Deferr
         value: Place(Region.TENSOR, n) for n, value in enumerate((*graph.tensors, *(v.value for v in graph.outputs)))
     }
     places |= {final: places[target] for target, final in graph.updates.items()}
-    counts = [node.live.length for node in graph.nodes if isinstance(node, Launch | Matmul) and node.live]
-    numbers = (*graph.numbers, *dict.fromkeys(counts))
-    places |= {value: Place(Region.NUMBER, n) for n, value in enumerate(numbers)}
+    places |= {value: Place(Region.NUMBER, n) for n, value in enumerate(graph.numbers)}
     constant_bytes = 0
     for value in graph.constants:
         places[value] = Place(Region.CONSTANT, constant_bytes)
@@ -88,4 +86,4 @@ def plan_memory(graph: Graph, told_where: Container[Node] = (), deferred: Deferr
                 freed.setdefault(position, []).append(value)
             else:
                 last_uses[index] = position
-    return Plan(places, len(numbers), arena.size, constant_bytes, last_uses, freed)
+    return Plan(places, len(graph.numbers), arena.size, constant_bytes, last_uses, freed)

@@ -26,7 +26,7 @@ def name_of(node: Node) -> str:
     return type(node).__name__.lower()
 
 
-def timing(node: Node, seconds: float, live_share: float) -> Timing:
+def timing(node: Node, seconds: float) -> Timing:
     """Attention is credited with every score, also those that a causal mask lets it skip."""
     multiplications = 0
     if isinstance(node, Matmul):
@@ -35,4 +35,4 @@ def timing(node: Node, seconds: float, live_share: float) -> Timing:
         by_keys, by_values = (view.numel * node.key.shape[2] for view in (node.query, node.out))
         multiplications = 3 * by_keys + 2 * by_values if node.grad else by_keys + by_values
     moved = sum(value.nbytes for value in {*node.reads, *node.defines})
-    return Timing(name_of(node), node.where, seconds, 2 * multiplications * live_share, moved * live_share)
+    return Timing(name_of(node), node.where, seconds, 2 * multiplications, moved)

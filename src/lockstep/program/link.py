@@ -75,31 +75,19 @@ class Linked:
         arguments = [*_plain(node.length, node.bands), status, *_plain(len(self.failures) + 1)]
         self.failures += node.failures
         arguments += [*(self.address(*buffer) for buffer in node.buffers), *_plain(*node.sizes)]
-        by_row = node.live is not None and not node.bands
-        units, grain = self.formulas.of(_split, kernel.schedule, by_row, node.length, node.bands, *node.sizes)
-        if node.live:
-            arguments[0] = (self.word(node.live.length), 0)
-        return Entry(kernel.address, units, grain, arguments, arguments[0][0] if by_row else driver.ONE)
-
-    def word(self, number: Value) -> int:
-        return driver.NAMED_WORDS + self.places[number].where
+        units, grain = self.formulas.of(Schedule.split, kernel.schedule, node.length, node.bands, *node.sizes)
+        return Entry(kernel.address, units, grain, arguments)
 
     def _matmul(self, node: Matmul) -> Entry:
         addresses = [self.address(view.value, view.offset) for view in (node.left, node.right, node.out)]
         if blas.suits(node):
             words, work = blas.describe(node)
             units, grain = self.formulas.of(blas.split, *work)
-            entry = Entry(routines.matmul(node.out.dtype).address, units, grain, [*addresses, *_plain(*words)])
-            rows, depth = blas.ROWS, blas.DEPTH
-        else:
-            arguments = [*addresses, *_plain(*products.describe(node))]
-            word, units = self.formulas.of(_workers, *(size for _, size in arguments[products.BATCH : products.ADDS]))
-            arguments[products.WORKERS] = (word, units - 1)
-            entry = Entry(routines.product(node.out.dtype).address, units, 1, arguments, word)
-            rows, depth = products.ROWS, products.DEPTH
-        if node.live:
-            entry.arguments[depth if node.live.summed else rows] = (self.word(node.live.length), 0)
-        return entry
+            return Entry(routines.matmul(node.out.dtype).address, units, grain, [*addresses, *_plain(*words)])
+        arguments = [*addresses, *_plain(*products.describe(node))]
+        word, units = self.formulas.of(_workers, *(size for _, size in arguments[products.BATCH : products.ADDS]))
+        arguments[products.WORKERS] = (word, units - 1)
+        return Entry(routines.product(node.out.dtype).address, units, 1, arguments, word)
 
     def _attention(self, node: Attention) -> Entry:
         words, views, work = attention.describe(node, routines.product(node.out.dtype).address)
@@ -116,12 +104,6 @@ class Linked:
         generator = _plain(*fields.generator_parts(torch.default_generator))
         numbers = _plain(node.bits or node.result.size, twister.threshold(node.probability))
         return Entry(routine.address, 1, 1, [*generator, self.address(node.result), *numbers])
-
-
-def _split(schedule: Schedule, by_row: bool, length: int, *rest: int) -> tuple[int, int]:
-    """With `by_row` the units are those of one row, because the rows are counted as the program runs."""
-    units, grain = schedule.split(length, *rest)
-    return units // length if by_row else units, grain
 
 
 def _workers(*lengths: int) -> tuple[int, int]:

@@ -24,7 +24,6 @@ from lockstep.graph import run, schema
 from lockstep.graph.ir import CPU, Graph, Measure, Node, Op, Value
 from lockstep.graph.loops import Bernoulli, takes
 from lockstep.graph.signature import Binding, Template
-from lockstep.lower.interface import Interface
 from lockstep.lower.lowering import Lowered
 from lockstep.native.tensors import int64_array, version_bumper
 from lockstep.plan.allocator import DeferredAllocator
@@ -73,7 +72,8 @@ class _Code(PlannedGraph):
 
     def __init__(self, lowered: Lowered, graph: Graph) -> None:
         self.lowered = lowered
-        self._offsets = None if lowered.signature is None else DeferredAllocator()
+        varies = lowered.signature is not None or any(isinstance(node, Measure) for node in graph.nodes)
+        self._offsets = DeferredAllocator() if varies else None
         super().__init__(graph, plan_memory(graph, deferred=self._offsets))
         self._strict, self._verified = is_strict(), False
         nodes = with_poison(graph, self.plan) if self._strict else graph.nodes
@@ -128,7 +128,7 @@ class _Code(PlannedGraph):
         if self._strict or not self._verified:
             verify_plan(self.graph, self.plan, binding.size)
             self._verified = True
-        if self._strict and binding.has(self.lowered.signature.measured if self.lowered.signature else ()):
+        if self._strict and not self.patches:
             verify_launches(self.graph, binding.size)
         return binding
 
@@ -165,16 +165,17 @@ class NativeProgram:
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
         call = self._begin(tensors, numbers)
-        bases, interface = call.bases, self._interface
+        bases = call.bases
         random_state = torch.get_rng_state() if self._code.may_rewind else None
         try:
-            if self._patches:
-                interface = self._run_measuring(call)
-            elif torch_private.profiler_enabled():
+            if torch_private.profiler_enabled():
                 self._profile(call)
+            elif self._patches:
+                self._run_measuring(call)
             else:
                 for stage in self._stages:
                     call.run(stage)
+            interface = self._late_interface.at(call.measured) if self._late_interface else self._interface
         except Exception as error:
             if call.uncommitted:
                 call.undo_writes()
@@ -188,27 +189,35 @@ class NativeProgram:
             self._bump(bases)
         return interface.finish(bases)
 
-    def _run_measuring(self, call: _Call) -> Interface:
-        found: dict[str, int] = {}
-        measures = iter(self._patches.items())
+    def _run_measuring(self, call: _Call) -> None:
         for stage, late in zip(self._stages, self._late_stages, strict=True):
             if isinstance(stage, Measure):
-                node, (places, values) = next(measures)
-                found.update(dict.fromkeys(node.names, call.read(stage.count)))
-                call.uncommitted = True
-                call.words[places] = values.at(found)
-                call.uncommitted = False
+                self._measure(call, stage)
             else:
-                call.run(late.at(found) if late else stage)
+                call.run(late.at(call.measured) if late else stage)
         if is_strict():
-            verify_launches(self.graph, self._binding.with_symbols(found).size)
-        return self._late_interface.at(found) if self._late_interface else self._interface
+            verify_launches(self.graph, self._binding.with_symbols(call.measured).size)
+
+    def _measure(self, call: _Call, node: Measure) -> None:
+        count, (places, values) = call.read(node.count), self._patches[node]
+        if node.window:
+            count = min(max(count - node.window[0], 0), node.window[1])
+        call.measured.update(dict.fromkeys(node.names, count))
+        call.uncommitted = True
+        call.words[places] = values.at(call.measured)
+        call.uncommitted = False
 
     def _one_by_one(self, call: _Call) -> Iterator[tuple[Node, _Stage]]:
-        code, nodes = self._code, self.graph.nodes
-        template = code.template(nodes, nodes, [code.split([node])[0] for node in nodes])
-        call.places, sized, stages = template.at(code.complete(self._binding))
-        return zip(sized, stages, strict=True)
+        """Each node with its true sizes, and the stage that runs it. The caller has to run that before it goes on."""
+        code, binding, values = self._code, self._code.complete(self._binding), dict[Value, Value]()
+        (call.places,) = code.template(self.graph.nodes).at(binding, values)
+        for node in self.graph.nodes:
+            if isinstance(node, Measure):
+                self._measure(call, node)
+                binding = binding.with_symbols({name: call.measured[name] for name in node.names})
+            else:
+                sized, stage = (Template(part, (Kernel, Location)) for part in (node, code.split([node])[0]))
+                yield sized.at(binding, None if self._patches else values), stage.at(binding, values)
 
     def _profile(self, call: _Call) -> None:
         """Run a node at a time, each in a profiler range of its name."""
@@ -218,9 +227,7 @@ class NativeProgram:
                 start = time.perf_counter()
                 call.run(stage)
                 seconds = time.perf_counter() - start
-            live = getattr(node, "live", None)
-            share = call.frame[call.linked.word(live.length)] / live.rows if live else 1
-            timings.append(costs.timing(node, seconds, share))
+            timings.append(costs.timing(node, seconds))
         self.timings = timings
 
     def steps(
@@ -234,7 +241,7 @@ class NativeProgram:
         try:
             for node, stage in self._one_by_one(call):
                 call.run(stage)
-                yield node, {value: call.tensor_of(value.flat()) for value in node.defines}
+                yield node, {value: call.tensor_of(value.flat()) for value in node.defines if value in call.places}
         finally:
             self._end(call)
 
@@ -289,6 +296,7 @@ class _Call(CallMemory):
         self.arguments = int64_array([0] * code.most_arguments)
         self.walk = driver.walker()
         self.borrowed: memory.Arena | None = None
+        self.measured: dict[str, int] = {}  # the sizes found so far, over those of earlier calls
         self.undo: tuple[int, ...] = ()  # where the entries start that reverse the writes so far, latest first
         self.uncommitted = False  # whether an exception now would come before the commit point
 

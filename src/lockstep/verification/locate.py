@@ -101,8 +101,6 @@ def _first_wrong_kernel(case: Case) -> str | None:
 
     expected, nearby = values(perturbed=False), values(perturbed=True)
     for node, results in program.steps(case.begin(), case.numbers):
-        if getattr(node, "live", None):  # it computes only the rows that matter, and packs them together
-            continue
         for value in results.keys() & expected.keys():
             if compare.difference(None, expected[value], nearby[value], results[value]):
                 return _name(node)

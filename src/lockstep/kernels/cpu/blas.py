@@ -21,7 +21,7 @@ _LIMIT = 1 << 31
 
 # The arguments, as 64-bit words. Three of each are for the left, the right and the result. Batch dimensions follow,
 # innermost first, each as its size and three strides.
-_ADDRESSES, ROWS, _COLUMNS, DEPTH, _LEADS, _BY_COLUMNS, _ADDS, _BATCH_DIMS = 0, 3, 4, 5, 6, 9, 12, 13
+_ADDRESSES, _ROWS, _COLUMNS, _DEPTH, _LEADS, _BY_COLUMNS, _ADDS, _BATCH_DIMS = 0, 3, 4, 5, 6, 9, 12, 13
 
 
 def routine_name(dtype: torch.dtype) -> str:
@@ -59,7 +59,7 @@ def describe(node: Matmul) -> tuple[list[int], list[int]]:
     ]
     for dim in reversed(range(len(batch))):
         words += [batch[dim], *(view.strides[dim] for view in views)]
-    return words, [prod(batch), *words[: _BY_COLUMNS - ROWS]]
+    return words, [prod(batch), *words[: _BY_COLUMNS - _ROWS]]
 
 
 def split(units: int, rows: int, columns: int, depth: int, *leads: int) -> tuple[int, int]:
@@ -102,7 +102,7 @@ def _call_blas(f: Function, arguments: Reg, matrices: list[Reg], dtype: torch.dt
     ]
     one = _spill(f, f.constant(1, IN_MEMORY[dtype]))
     kept = _spill(f, arguments.load(I64, _ADDS).cast("sitofp", IN_MEMORY[dtype]))
-    sizes = [arguments.at(I64, word) for word in (_COLUMNS, ROWS, DEPTH)]
+    sizes = [arguments.at(I64, word) for word in (_COLUMNS, _ROWS, _DEPTH)]
     left_lead, right_lead, out_lead = (arguments.at(I64, _LEADS + which) for which in range(3))
     operands = (one, right, right_lead, left, left_lead, kept, out, out_lead)
     f.call(_GEMM[dtype], VOID, *(_spill(f, flag) for flag in flags), *sizes, *operands)

@@ -43,7 +43,7 @@ def multiply(
         )
     value = Value(result.dtype, result.value.size)
     out.nodes.append(
-        Matmul(left, right, result._replace(value=value), out.where, None, ranks, result.value if adds else None)
+        Matmul(left, right, result._replace(value=value), out.where, ranks, result.value if adds else None)
     )
     return value
 
