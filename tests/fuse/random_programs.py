@@ -167,3 +167,25 @@ class Program:
     def multiply(self, x):
         if shape := self.shape(x):
             self.define(f"({x} @ {self.argument([shape[-1], self.random.choice(SIZES)])}) / {shape[-1]}")
+
+
+class SelectingProgram(Program):
+    """Starts from the rows that its argument `mask` selects. Its other arguments broadcast along those."""
+
+    ROWS, COUNT = 13, 11
+
+    def argument(self, shape):
+        if self.arguments:
+            return super().argument([1 if size % self.COUNT == 0 else size for size in shape])
+        x = super().argument([self.ROWS, *shape[1:]])
+        self.arguments["mask"] = self.scope["mask"] = self.mask(self.COUNT)
+        self.names.clear()
+        self.define(f"{x}[mask]")
+        self.define(f"{x}.flip(0)[torch.where(mask)]")
+        return x
+
+    def mask(self, count):
+        return torch.randperm(self.ROWS, generator=self.generator) < count
+
+    def write_some(self, x):
+        self.mutate(x, f"{x}.__setitem__({x} > 1, {x}[{x} > 1] - 1)")

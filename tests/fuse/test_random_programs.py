@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from fuse.random_programs import SIZES, Program
+from fuse.random_programs import SIZES, Program, SelectingProgram
 from fuse.thresholds import lower_thresholds
 from operators.against_eager import agree, with_backward
 
@@ -64,4 +64,31 @@ def test_program_with_varying_sizes(seed):
         except (RuntimeError, IndexError):
             continue
         torch.testing.assert_close((compiled(*arguments), arguments), (expected, mutated))
+    assert lockstep.stats(compiled).compiled
+
+
+@pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 5])
+def test_program_with_sizes_that_depend_on_data(seed):
+    """Where a count doesn't suit the program, the compiled one raises too."""
+    program = SelectingProgram(seed + 9000, exact=seed % 3 > 0)
+    print(program.source)
+    function = program.function() if program.exact else with_backward(program.function())
+    compiled = lockstep.compile(function)
+
+    def outcome(run, arguments):
+        arguments = [each.clone().requires_grad_(each.is_floating_point() and not program.exact) for each in arguments]
+        torch.manual_seed(0)
+        try:
+            return run(*arguments), arguments, [each.grad for each in arguments], torch.rand(1)
+        except (RuntimeError, IndexError) as error:
+            return type(error)
+
+    for count in (11, 11, 11, 4, 0, 1, 13, 2, 11, 11):
+        arguments = (program.arguments | {"mask": program.mask(count)}).values()
+        got, expected = outcome(compiled, arguments), outcome(function, arguments)
+        if isinstance(expected, type):
+            assert got is expected
+        else:
+            torch.testing.assert_close(got, expected, equal_nan=True)
     assert lockstep.stats(compiled).compiled
