@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import torch
@@ -16,7 +17,10 @@ from lockstep import properties
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema, uses
 from lockstep.graph.ir import CPU, Graph, Node, Op, Scalar, Value, View, operands
+from lockstep.graph.sizes import hint
 from lockstep.passes.rules import rule_for
+
+_LARGE_IMAGE = 256  # pixels
 
 
 def channels_last(graph: Graph, moved: Mapping[Value, View] | None = None) -> Graph:
@@ -35,7 +39,7 @@ class _Rewrite:
         self.moved = dict(moved)  # a walk of the new value, in the order of the old one's elements
 
     def run(self, graph: Graph) -> Graph:
-        if not self.moved and not any(_is_convolution(node) for node in graph.nodes):
+        if not self.moved and not any(map(_wants_channels_last, graph.nodes)):
             return graph
         escaping = graph.escaping
         if not escaping.isdisjoint(self.moved):
@@ -106,6 +110,14 @@ def _is_convolution(node: Node) -> bool:
     if not isinstance(node, Op) or node.op not in properties.CONVOLUTION:
         return False
     return node.args[0].value.device == CPU and rule_for(node) is not None
+
+
+def _wants_channels_last(node: Node) -> bool:
+    """A convolution of large images with one tap is as fast in either layout, and alone it is no reason to move."""
+    if not isinstance(node, Op) or not _is_convolution(node):
+        return False
+    kernel = schema.argument(node.op, node.args, node.kwargs, "weight").shape[2:]
+    return any(size != 1 for size in kernel) or hint(prod(node.args[0].shape[2:])) < _LARGE_IMAGE
 
 
 def _takes_any_layout(node: Op) -> bool:
