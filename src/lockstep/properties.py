@@ -93,7 +93,7 @@ WRITES_SELECTED = Operators(
 )
 # These copy the whole storage of their first argument, or count from that storage's start.
 SEES_STORAGE = Operators("as_strided_copy as_strided_scatter slice_scatter select_scatter diagonal_scatter")
-CHANGES_STORAGE = Operators("set_ resize_ resize_as_ _resize_output_ _neg_view")
+CHANGES_STORAGE = Operators("set_ resize_ resize_as_ _resize_output_")
 READS_ONLY_A_SHAPE = Operators("empty_like zeros_like ones_like new_empty new_zeros new_ones")
 UNINITIALISED = Operators("empty* new_empty*")
 # In forward, the results after the first are for backward alone, and may be partly uninitialised.
@@ -123,7 +123,13 @@ CALLS_OTHER_OPERATORS = Operators(
 # These take lists, and have no form for one tensor, so each call is split into calls on lists of one.
 TAKES_ONLY_LISTS = Operators(_OPTIMIZERS, "_amp_foreach_non_finite_check_and_unscale_")
 # On a complex tensor, these do the same to the real and the imaginary part.
-ACTS_ON_EACH_PART = Operators("clone neg sum index index_select gather repeat flip slice_backward select_backward")
+ACTS_ON_EACH_PART = Operators(
+    "neg sum mean cat stack where index index_select gather repeat flip roll tril triu constant_pad_nd masked_fill",
+    "slice_backward select_backward index_put _index_put_impl index_add index_copy scatter_add",
+    in_place=True,
+)
+# These can do so for both at once, on reals with a last dimension of two.
+ACTS_ON_PAIRS = Operators("add sub neg clone copy cat slice_backward select_backward", in_place=True)
 # The result is contiguous, and a library can be told where to put it.
 MATRIX_PRODUCT = Operators("mm addmm bmm baddbmm")
 # With the elementwise operators, those whose meta kernels are known to agree with eager. Many don't: they give the

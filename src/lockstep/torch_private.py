@@ -57,6 +57,8 @@ def run_shared_kernel(op: Operator, args: Any, kwargs: Any) -> Any:
 assert_later = torch._assert_async
 """An operator call that raises if its argument is false."""
 
+native_stft: Any = torch._VF.stft  # type: ignore[attr-defined]
+real_fft = torch.ops.aten._fft_r2c.default
 ctc_forward, ctc_backward = torch.ops.aten._ctc_loss.Tensor, torch.ops.aten._ctc_loss_backward.Tensor
 
 
@@ -223,6 +225,10 @@ def leaf_of(node: Any) -> torch.Tensor | None:
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
 
 
+def negated_lazily(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
@@ -264,6 +270,13 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     special = tensor.is_nested or tensor.is_quantized or dispatch_bits(tensor) & lazy_bits()
     in_memory = tensor.layout is torch.strided and torch._C._has_storage(tensor)
     return in_memory and not special and (tensor.is_cpu or tensor.is_cuda)
+
+
+def is_ordinary_view(tensor: torch.Tensor) -> bool:
+    """Whether it is ordinary but for a lazy conjugation or negation, which lowering follows inside a trace."""
+    with torch.no_grad(), torch._C.DisableTorchFunction():
+        tensor = tensor._conj() if tensor.is_conj() else tensor
+        return is_ordinary(negated_lazily(tensor) if tensor.is_neg() else tensor)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

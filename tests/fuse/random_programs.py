@@ -1,7 +1,7 @@
 """Writes random tensor programs as Python source, running each line as it is written to learn its shape.
 
 An `exact` program keeps to small whole numbers, so that casts and comparisons can't magnify a rounding difference.
-A `smooth` one has transcendental functions and no jumps.
+A `smooth` one has transcendental functions and no jumps. `ComplexProgram` is a smooth one on complex numbers.
 """
 
 import math
@@ -60,19 +60,22 @@ class Program:
                 getattr(torch, self.random.choice(EXACT_DTYPES))
             )
         else:
-            tensor = torch.randn(stored, generator=self.generator)
+            tensor = self.normal(stored)
         name = f"a{len(self.arguments)}"
         self.arguments[name] = tensor.permute([list(order).index(dim) for dim in range(len(shape))])
         self.scope[name] = self.arguments[name].clone()
         self.names.append(name)
         return name
 
+    def normal(self, shape):
+        return torch.randn(shape, generator=self.generator)
+
     def define(self, expression):
         try:
             value = eval(expression, self.scope)
         except (RuntimeError, IndexError):  # eager refuses it, as it does the negation of a bool
             return
-        if 0 < value.numel() <= MOST_ELEMENTS and value.double().abs().max() <= 100:
+        if 0 < value.numel() <= MOST_ELEMENTS and value.cdouble().abs().max() <= 100:
             name = f"t{len(self.lines)}"
             self.scope[name] = value
             self.names.append(name)
@@ -167,3 +170,39 @@ class Program:
     def multiply(self, x):
         if shape := self.shape(x):
             self.define(f"({x} @ {self.argument([shape[-1], self.random.choice(SIZES)])}) / {shape[-1]}")
+
+
+COMPLEX_UNARY = (
+    *("{}.conj()", "{}.conj()", "{}.real", "{}.conj().imag", "-{}", "({} * 0.5j)", "(1 - {})", "{}.square()"),
+    *("({}.abs() + 1).log()", "({} * 0.1).exp()", "({} * 0.1).sin()", "torch.view_as_real({}.resolve_conj())"),
+    *("torch.fft.fft({}, norm='ortho')", "torch.fft.rfft({}.real, norm='ortho')", "torch.fft.irfft({}, n=6)"),
+)
+COMPLEX_BINARY = (
+    *("({} + {})", "({} - {})", "({} * {})", "({} / ({}.abs() + 1j))", "torch.complex({}.real, {}.imag)"),
+    *("torch.polar({}.abs(), {}.real)", "{}.clone().mul_({})", "({} * 1).conj().copy_({})"),
+)
+
+
+class ComplexProgram(Program):
+    def __init__(self, seed):
+        super().__init__(seed, exact=False)
+
+    def normal(self, shape):
+        dtype = self.random.choice([torch.complex64, torch.complex64, torch.complex64, torch.float32])
+        return torch.randn(shape, generator=self.generator, dtype=dtype)
+
+    def unary(self, x):
+        self.define(self.random.choice(COMPLEX_UNARY).format(x))
+
+    normalise = unary
+
+    def binary(self, x):
+        self.define(self.random.choice(COMPLEX_BINARY).format(x, self.partner(x)))
+
+    def cast(self, x):
+        self.define(f"{x}.cdouble().cfloat()")
+
+    def multiply(self, x):
+        if shape := self.shape(x):
+            weight = self.argument([*shape[: self.random.choice([0, -2])], shape[-1], self.random.choice(SIZES)])
+            self.define(f"({x} @ {weight}) / {shape[-1]}")

@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from fuse.random_programs import SIZES, Program
+from fuse.random_programs import SIZES, ComplexProgram, Program
 from fuse.thresholds import lower_thresholds
 from operators.against_eager import agree, with_backward
 
@@ -33,6 +33,14 @@ def test_exact_program(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_smooth_program_with_backward(seed):
     program = Program(seed, exact=False)
+    for argument in program.arguments.values():
+        argument.requires_grad_()
+    check(program, with_backward(program.function()))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::9])
+def test_complex_program_with_backward(seed):
+    program = ComplexProgram(seed)
     for argument in program.arguments.values():
         argument.requires_grad_()
     check(program, with_backward(program.function()))

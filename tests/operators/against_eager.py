@@ -51,8 +51,8 @@ def copied(nested, widen=False):
     def one(leaf):
         if isinstance(leaf, torch.nn.Module):
             return copy.deepcopy(leaf).double() if widen else copy.deepcopy(leaf)
-        if widen and isinstance(leaf, torch.dtype) and leaf.is_floating_point:
-            return torch.float64
+        if widen and isinstance(leaf, torch.dtype) and (leaf.is_floating_point or leaf.is_complex):
+            return torch.complex128 if leaf.is_complex else torch.float64
         if not isinstance(leaf, torch.Tensor):
             return leaf
         if id(leaf) not in copies:
@@ -64,6 +64,7 @@ def copied(nested, widen=False):
         key = tensor.untyped_storage()._cdata, tensor.dtype
         if key not in storages:
             whole = tensor.detach().new_empty(0).set_(tensor.untyped_storage()).clone()
+            whole = whole.cdouble() if widen and whole.is_complex() else whole
             storages[key] = whole.double() if widen and whole.is_floating_point() else whole
         whole = storages[key]
         return whole.new_empty(0).set_(whole.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())

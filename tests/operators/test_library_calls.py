@@ -93,8 +93,6 @@ SIZED_BY_DATA = {
     "the operator itself": lambda x: torch.ops.aten.index.Tensor(x, [x > 0]),
     "custom operator": positives,
     "custom operator with no description": undescribed,
-    "complex": lambda x: torch.fft.rfft(x).abs(),
-    "view as another dtype": lambda x: x.view(torch.int32) >> 23,
     "ctc_loss": lambda x: functional.ctc_loss(
         x[:, None], torch.ones(1, 2).long(), torch.tensor([8]), torch.tensor([2])
     ),

@@ -13,7 +13,7 @@ from torch.utils import _pytree
 
 import lockstep
 
-DTYPES = ("float32", "bfloat16", "int64", "bool", "float64", "float16", "uint8", "int32", "int8", "int16")
+DTYPES = ("float32", "bfloat16", "int64", "bool", "float64", "float16", "uint8", "int32", "int8", "int16", "complex64")
 KINDS = ("fused", "library", "eager")
 _UNDEFINED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # Eager's kernel reads memory that was never written unless its queries' rows are contiguous.
@@ -36,13 +36,17 @@ def _step(function, args, kwargs, gradients):
     return [result.detach() if isinstance(result, torch.Tensor) else result for result in results]
 
 
+def _random_like(tensor):
+    return torch.randn(tensor.shape, dtype=tensor.dtype if tensor.is_complex() else None).to(tensor.dtype)
+
+
 def _gradients(function, args, kwargs):
     """A random gradient for each differentiable result, by position. There are none if eager has no derivative."""
     try:
         function, args, kwargs = copied((function, args, kwargs))
         results = dict(enumerate(_flat(function(*args, **kwargs))))
         roots = {n: each for n, each in results.items() if isinstance(each, torch.Tensor) and each.requires_grad}
-        gradients = {n: torch.randn(root.shape).to(root.dtype) for n, root in roots.items() if is_plain(root)}
+        gradients = {n: _random_like(root) for n, root in roots.items() if is_plain(root)}
         torch.autograd.backward([roots[number] for number in gradients], list(gradients.values()))
     except Exception:
         return {}
@@ -88,7 +92,8 @@ def _check(calls, limit, seed, **options):
 
 def _operator_calls(info, dtype):
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    for sample in info.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point):
+    inexact = dtype.is_floating_point or dtype.is_complex
+    for sample in info.sample_inputs("cpu", dtype, requires_grad=differentiable and inexact):
         yield info.op, (sample.input, *sample.args), sample.kwargs
 
 

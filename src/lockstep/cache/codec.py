@@ -20,7 +20,7 @@ import torch
 from lockstep import errors
 from lockstep.fuse import ir as fuse_ir
 from lockstep.graph import ir as graph_ir
-from lockstep.graph import loops, signature, sizes
+from lockstep.graph import loops, paired, signature, sizes
 from lockstep.lower import interface
 from lockstep.torch_private import Operator
 
@@ -36,13 +36,15 @@ class Unstorable(Exception):
 
 def operator_name(op: Operator) -> str:
     """What any other library's operator does can change between runs with no sign in its name."""
-    if op.namespace not in ("aten", "prims", "lockstep"):
+    if op.namespace not in ("aten", "prims", "lockstep", paired.NAMESPACE):
         raise Unstorable(f"the operator {op} is not PyTorch's own")
     return str(op)
 
 
 def _operator(name: str) -> Operator:
     namespace, packet, overload = name.split(".")
+    if namespace == paired.NAMESPACE:
+        return paired.operator(f"{packet}.{overload}")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
 
 

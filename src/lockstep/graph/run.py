@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -11,18 +11,18 @@ import torch
 
 from lockstep import properties
 from lockstep.errors import Rerun
-from lockstep.graph import randomness, schema
+from lockstep.graph import paired, randomness, schema
 from lockstep.graph.ir import Op, Scalar, Value, View, mapped
 from lockstep.trace import generators
 from lockstep.trace.ir import Mode
-from lockstep.trace.replay import in_mode
+from lockstep.trace.replay import AUTOCAST_DEVICES, in_mode
 
 
-@contextmanager
-def below_autograd() -> Iterator[None]:
+def below_autograd() -> AbstractContextManager[Any]:
     """The graph already holds autograd's and autocast's work, so neither may act on its calls again."""
-    with in_mode(Mode(grad=False, inference=torch.is_inference_mode_enabled())):
-        yield
+    if any(map(torch.is_autocast_enabled, AUTOCAST_DEVICES)):
+        return in_mode(Mode(grad=False, inference=torch.is_inference_mode_enabled()))
+    return torch.no_grad()  # much quicker, which counts between kernels that have emptied the caches
 
 
 def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View, torch.Tensor]]:
@@ -44,7 +44,7 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
     names = list(schema.positions(node.op))
     args = list(map(argument, names, node.args))
     kwargs = {name: argument(name, node.kwargs[name]) for name in names if name in node.kwargs}
-    if node.op in properties.SEES_STORAGE:  # a value shares its storage with others, so this one is given its own
+    if paired.original(node.op) in properties.SEES_STORAGE:  # values share a storage, so this one is given its own
         args[0] = _own_copy(tensor_of, node.args[0])
     try:
         if node.op in properties.READS_GRAD_MODE and node.results[-1] is not None:
@@ -53,7 +53,7 @@ def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View
         elif node.op in properties.PASSES_SEEDS:
             returned = randomness.call_with_seeds(node.op, args, kwargs)
         else:
-            returned = node.op(*args, **kwargs)
+            returned = paired.function(node.op)(*args, **kwargs)
     except Exception as error:
         raise Rerun(f"{node.op} raised at {node.where}: {error}") from error
     results = [(view, item) for view, item in zip(node.results, schema.flatten(returned), strict=True) if view]
@@ -86,7 +86,7 @@ def call_on(node: Op, target: torch.Tensor, tensor_of: Callable[[View], torch.Te
 
 def is_foreign(node: Op) -> bool:
     """A custom operator may keep its arguments, or return what it keeps, so it shares no memory with a program."""
-    return node.op.namespace != "aten"
+    return node.op.namespace not in ("aten", paired.NAMESPACE)
 
 
 def _own_copy(tensor_of: Callable[[View], torch.Tensor], view: View) -> torch.Tensor:

@@ -12,7 +12,7 @@ from lockstep import torch_private
 from lockstep.graph import layout
 from lockstep.graph.ir import View
 from lockstep.graph.sizes import measured
-from lockstep.lower.pairs import as_real
+from lockstep.lower.pairs import Form, form_of, viewed
 from lockstep.lower.stand_ins import StandIns
 
 
@@ -27,6 +27,7 @@ class Result:
     number: bool = False
     leaf: bool = False  # requires grad and has no history
     spent: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # the inputs and results that a freed history leads to
+    form: Form | None = None  # how it reads its base, if that is not as the reals that the graph has there
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,17 +83,17 @@ class Results:
     def _describe(self, escaping: torch.Tensor | View) -> Result:
         if id(escaping) in self.inputs:
             return Result(self.inputs[id(escaping)])
-        view = escaping if isinstance(escaping, View) else self.stand_ins.view(escaping)
+        view = escaping if isinstance(escaping, View) else self.stand_ins.place(escaping)
+        form = None if isinstance(escaping, View) else form_of(escaping, view.dtype)
         geometry = (view.shape, view.strides, view.offset)
         root = None if isinstance(escaping, View) or escaping.requires_grad else torch_private.base_of(escaping)
-        if root is not None and (root.dtype is view.dtype or id(root) in self.inputs) and not root.requires_grad:
+        if isinstance(escaping, torch.Tensor) and root is not None and not root.requires_grad:
             position = self.position(root)
-            return Result(self.made[position].base, geometry, view_of=position)
+            return Result(self.made[position].base, geometry, view_of=position, form=form_of(escaping, root.dtype))
         is_base = False
         if view.value not in self.bases:
-            is_base = layout.covers(view) and not measured(
-                view.value.size
-            )  # whose buffer is made before its size is known
+            sized = not measured(view.value.size)  # otherwise the buffer is made before its size is known
+            is_base = form is None and layout.covers(view) and sized
             self.bases[view.value] = self._first_output + len(self.buffers)
             self.buffers.append(view if is_base else view.value.flat())
         base = self.bases[view.value]
@@ -101,7 +102,7 @@ class Results:
         owner = self._owners.setdefault(base, escaping)
         own_version = owner is not escaping and not torch_private.shares_version(owner, escaping)
         leaf = escaping.requires_grad and escaping.is_leaf
-        return Result(base, None if is_base else geometry, own_version=own_version, leaf=leaf)
+        return Result(base, None if is_base else geometry, own_version=own_version, leaf=leaf, form=form)
 
 
 def _make(result: Result, bases: Sequence[torch.Tensor], made: Sequence[Any]) -> Any:
@@ -109,11 +110,9 @@ def _make(result: Result, bases: Sequence[torch.Tensor], made: Sequence[Any]) ->
     if result.number:
         return tensor.item()
     if result.geometry is not None:
-        shape, strides, offset = result.geometry
-        offset += int(as_real(tensor).storage_offset())
         if result.view_of is not None:
-            return as_real(made[result.view_of]).as_strided(shape, strides, offset)
-        tensor = as_real(tensor.detach()).as_strided(shape, strides, offset)
+            return viewed(made[result.view_of], tensor, result.geometry, result.form)
+        tensor = viewed(tensor.detach(), tensor, result.geometry, result.form)
         tensor = tensor.data if result.own_version else tensor.detach()
     if result.leaf:
         return tensor.detach().requires_grad_()

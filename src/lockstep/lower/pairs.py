@@ -1,64 +1,39 @@
-"""Complex arithmetic as real arithmetic on pairs, for the few operators that rotary position embeddings use.
+"""How a graph's real values stand for tensors that are complex, lazily conjugated or negated, or of another dtype.
 
 A complex stand-in's storage holds a real value of twice the size, so `view_as_real` and `view_as_complex` are views.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from lockstep import properties
-from lockstep.errors import Unsupported
-from lockstep.graph import layout, schema
-from lockstep.lower.stand_ins import StandIns
-from lockstep.torch_private import Operator
+from lockstep import torch_private
 
-Pair = tuple[Any, Any]
-
-_FORMULAS: dict[str, Callable[[Pair, Pair], Pair]] = {
-    "mul": lambda a, b: (a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]),
-    "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
-    "sub": lambda a, b: (a[0] - b[0], a[1] - b[1]),
-    "complex": lambda real, imaginary: (real[0], imaginary[0]),
-    "polar": lambda size, angle: (size[0] * angle[0].cos(), size[0] * angle[0].sin()),
-}
+Form = tuple[torch.dtype, bool, bool]
+"""A tensor's dtype, and whether it is lazily conjugated and lazily negated."""
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor in the units in which a graph counts its memory."""
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    """The tensor's memory in the units in which a graph counts it, with no lazy conjugation or negation."""
+    tensor = torch_private.negated_lazily(tensor) if tensor.is_neg() else tensor
+    return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor) if tensor.is_complex() else tensor
 
 
-def involved(op: Operator, args: tuple[Any, ...]) -> bool:
-    """Whether a call is for this module. Any other use of a complex tensor is refused when its view is asked for."""
-    makes_one = schema.name_of(op) in ("complex", "polar")
-    return makes_one or any(isinstance(arg, torch.Tensor) and arg.is_complex() for arg in args[:2])
+def form_of(tensor: torch.Tensor, held: torch.dtype) -> Form | None:
+    """None for a tensor that reads memory of the dtype `held` as plain reals."""
+    form = tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return None if form == (held.to_real(), False, False) else form
 
 
-def compute(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], stand_ins: StandIns) -> torch.Tensor:
-    """The same call in real operators, under the recorder. The result is laid out as its real part comes to be."""
-    name = schema.name_of(op)
-    if name in _FORMULAS and len(args) == 2 and not kwargs:
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        dtype = torch.result_type(tensors[0], tensors[-1]).to_real()
-        parts = _FORMULAS[name](*(_parts(arg, dtype) for arg in args))
-    elif op in properties.ACTS_ON_EACH_PART and kwargs.get("dtype") is None and "out" not in kwargs:
-        parts = tuple(op(part, *args[1:], **kwargs) for part in _parts(args[0], args[0].dtype.to_real()))
-    else:
-        raise Unsupported(f"{op} is not compiled for complex tensors")
-    parts = torch.broadcast_tensors(*parts)
-    order = layout.memory_order(stand_ins.view(parts[0]).strides)
-    pairs = torch.stack([part.permute(order) for part in parts], -1).contiguous()
-    return torch.view_as_complex(pairs).permute([order.index(dim) for dim in range(len(order))])
-
-
-def _parts(operand: Any, dtype: torch.dtype) -> Pair:
-    if not isinstance(operand, torch.Tensor):
-        return (operand.real, operand.imag) if isinstance(operand, complex) else (operand, 0.0)
-    if not operand.is_complex():
-        return operand.to(dtype), 0.0
-    real, imaginary = torch.view_as_real(operand.conj() if operand.is_conj() else operand).to(dtype).unbind(-1)
-    return real, -imaginary if operand.is_conj() else imaginary
+def viewed(root: torch.Tensor, start: torch.Tensor, place: Any, form: Form | None) -> torch.Tensor:
+    """A view of `root`, at a `place` that `StandIns.place` has given and that counts from `start`'s first element."""
+    dtype, is_conj, is_neg = form or (root.dtype.to_real(), False, False)
+    root, start, (shape, strides, offset) = as_real(root), as_real(start), place
+    if root.dtype is not dtype.to_real() or start.dtype is not root.dtype:
+        root, start = (each.as_strided((0,), (1,)).view(dtype.to_real()) for each in (root, start))
+    tensor = root.as_strided(shape, strides, int(start.storage_offset()) + offset)
+    tensor = torch.view_as_complex(tensor) if dtype.is_complex else tensor
+    tensor = tensor.conj() if is_conj else tensor
+    return torch_private.negated_lazily(tensor) if is_neg else tensor

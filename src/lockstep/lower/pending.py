@@ -19,6 +19,7 @@ from lockstep.lower import history
 from lockstep.lower.functions import Application
 from lockstep.lower.history import Edge, EdgeName, Piece
 from lockstep.lower.interface import Interface, Results
+from lockstep.lower.pairs import Form, form_of
 from lockstep.lower.rehearsal import Rehearsal, fresh_modes
 from lockstep.lower.spent import Histories
 from lockstep.trace.ir import NumberVar, TensorType, walk
@@ -31,6 +32,7 @@ class Alias(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+    form: Form | None
 
 
 class Spent(NamedTuple):
@@ -74,7 +76,7 @@ class PendingBackward:
         shape, dtype, device = torch_private.gradient_metadata(*edge)
         shape = stand_ins.shape(shape)
         result = self.outputs[self.results[edge]] if edge in self.results else None
-        order = layout.memory_order(stand_ins.view(result).strides) if isinstance(result, torch.Tensor) else None
+        order = layout.memory_order(stand_ins.geometry(result)[1]) if isinstance(result, torch.Tensor) else None
         return TensorType(shape, layout.dense_strides(shape, order), dtype, device, False)
 
     def lower(
@@ -187,9 +189,9 @@ class PendingForward(PendingBackward):
                 raise Unsupported("a result is a view of a new leaf", self._rehearsal.builder.where)
             self.results[edge] = len(self.outputs)
             self.outputs.append(base)
-        shape, strides, offset = self._rehearsal.stand_ins.geometry(view)
-        offset -= self._rehearsal.stand_ins.geometry(base)[2]
-        self.aliases[history.edge_of(view)] = Alias(edge, shape, strides, offset)
+        _, shape, strides, offset = self._rehearsal.stand_ins.place(view)
+        offset -= self._rehearsal.stand_ins.place(base).offset
+        self.aliases[history.edge_of(view)] = Alias(edge, shape, strides, offset, form_of(view, base.dtype))
 
     def _refuse_python(self, nodes: Sequence[Any]) -> None:
         """Nothing would guard what a backward written in Python reads, such as that of a custom operator."""

@@ -19,6 +19,7 @@ from lockstep.graph.ir import CPU, NUMBER_DTYPES, Scalar, Value, View, mapped, o
 from lockstep.lower import blanks
 from lockstep.torch_private import Operator
 from lockstep.trace import generators
+from lockstep.trace.ir import TensorType
 
 _WORTH_SKIPPING = 1 << 19  # elements from which running the kernel costs more than a meta kernel does
 _PIVOTS = frozenset({"pivots", "LU_pivots"})  # they count from one, and a GPU doesn't survive an index out of bounds
@@ -34,6 +35,9 @@ class TensorMeta(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+
+    def type(self) -> TensorType:
+        return TensorType(*self, False)
 
     def new_view(self) -> View:
         return View(Value(self.dtype, layout.span(self.shape, self.strides), self.device), self.shape, self.strides)
@@ -164,5 +168,5 @@ def _call_harmlessly(op: Operator, args: list[Any], kwargs: dict[str, Any]) -> A
 def require_plain(dtype: torch.dtype, layout: torch.layout = torch.strided) -> None:
     if layout != torch.strided:
         raise Unsupported(f"tensors of layout {layout} are not compiled")
-    if dtype.is_complex or str(dtype).startswith(("torch.qint", "torch.quint")):
+    if dtype is torch.complex32 or str(dtype).startswith(("torch.qint", "torch.quint")):
         raise Unsupported(f"tensors of {dtype} are not compiled")

@@ -43,9 +43,9 @@ class StandIns:
     def blank(self, type: TensorType) -> torch.Tensor:
         """A tensor on a new storage that holds a new value. For a complex tensor, that is a real value of pairs."""
         dtype, size = type.dtype, span(type.shape, type.strides)
-        if dtype in (torch.complex64, torch.complex128):
-            dtype, size = dtype.to_real(), 2 * size
         require_plain(dtype)
+        if dtype.is_complex:
+            dtype, size = dtype.to_real(), 2 * size
         return self.create(View(Value(dtype, size, type.device), type.shape, type.strides), type.dtype)
 
     def create(self, view: View, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -105,8 +105,16 @@ class StandIns:
         return memory
 
     def view(self, tensor: torch.Tensor) -> View:
-        value = self.memory(tensor).value
-        if tensor.dtype != value.dtype:
-            require_plain(tensor.dtype)
-            raise Unsupported(f"a {value.dtype} tensor is viewed as {tensor.dtype}")
-        return View(value, *self.geometry(tensor))
+        """The elements that an operator may read for a tensor."""
+        view = self.place(tensor)
+        if view.dtype is not tensor.dtype.to_real() or tensor.is_neg():
+            raise Unsupported(f"a {view.dtype} tensor is viewed as {tensor.dtype}, or lazily negated")
+        return view
+
+    def place(self, tensor: torch.Tensor) -> View:
+        """Where a tensor lies in its value, counted in elements of its own dtype, or in the parts of complex ones."""
+        require_plain(tensor.dtype)
+        shape, strides, offset = self.geometry(tensor)
+        if tensor.is_complex():
+            shape, strides, offset = (*shape, 2), (*(2 * stride for stride in strides), 1), 2 * offset
+        return View(self.memory(tensor).value, shape, strides, offset)

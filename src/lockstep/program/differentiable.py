@@ -21,7 +21,7 @@ from lockstep.lower import history
 from lockstep.lower.history import Edge, Piece
 from lockstep.lower.interface import ANCHOR, Result, with_spent_history
 from lockstep.lower.lowering import Lowered
-from lockstep.lower.pairs import as_real
+from lockstep.lower.pairs import viewed
 from lockstep.lower.pending import PendingBackward, PendingForward, Spent
 from lockstep.passes import partition
 from lockstep.passes.channels_last import channels_last, channels_last_in_forward
@@ -122,10 +122,9 @@ class _Differentiable:
                     sources = [*map(tensors.__getitem__, inputs), *map(results.__getitem__, earlier)]
                     carriers[edge] = with_spent_history(_placeholder(kind, binding), sources)
                 case None:
-                    base, shape, strides, offset = pending.aliases[edge]
+                    base, shape, strides, offset, form = pending.aliases[edge]
                     shape, strides, (offset,) = (_sized(each, binding) for each in (shape, strides, (offset,)))
-                    whole = as_real(carriers[base])
-                    carriers[edge] = whole.as_strided(shape, strides, whole.storage_offset() + offset)
+                    carriers[edge] = viewed(carriers[base], carriers[base], (shape, strides, offset), form)
             return carriers[edge]
 
         with torch.enable_grad():
@@ -236,7 +235,7 @@ class _PieceBackward:
 
     def run(self, ctx: Any, saved: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor | None]) -> list[Any] | None:
         """None if it takes eager to run this backward."""
-        defined = [tangent for tangent in tangents if tangent is not None]
+        defined = [tangent.resolve_conj().resolve_neg() for tangent in tangents if tangent is not None]
         if not defined:  # DDP sends these to the results that the loss didn't use
             return [None] * len(self.piece.inputs)
         if not all(map(torch_private.is_plain, (*defined, *saved))):

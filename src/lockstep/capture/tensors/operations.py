@@ -26,7 +26,7 @@ from lockstep.capture.tensors.recording import TensorRecording
 from lockstep.capture.tensors.sizes import count_elements, shape_of
 from lockstep.capture.values import BY_IDENTITY, BY_VALUE, SCALARS, is_constant
 from lockstep.errors import describe_fault
-from lockstep.torch_private import is_ordinary
+from lockstep.torch_private import is_ordinary_view
 from lockstep.trace import generators, tensor_state
 from lockstep.trace.numbers import takes_runtime_numbers
 
@@ -148,7 +148,7 @@ def result_template(rec: TensorRecording, result: Any) -> Any:
     if result is None:
         return None
     if type(result) in TENSORS and (
-        rec.trace.knows(result) or (is_ordinary(torch_private.unwrapped(result)) and id(result) not in rec.outside)
+        rec.trace.knows(result) or (is_ordinary_view(torch_private.unwrapped(result)) and id(result) not in rec.outside)
     ):
         return rec.trace.result_variable(result)
     if isinstance(result, tuple | list):
@@ -284,7 +284,7 @@ def get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> An
     rec.entry_grad(tensor)
     grad = tensor.grad
     if grad is not None and not rec.trace.knows(grad):
-        if not is_ordinary(torch_private.unwrapped(grad)):
+        if not is_ordinary_view(torch_private.unwrapped(grad)):
             raise Break("it reads a sparse gradient")
         rec.trace.add_call(tensor_state.get_attribute, (var, name), {}, rec.trace.result_variable(grad))
     return grad

@@ -131,7 +131,7 @@ class TensorRecording(Recording):
     def _give_grad(self, leaf: torch.Tensor, result: Ref) -> None:
         """A program sets `.grad` only on its inputs, so for a leaf that it makes, an effect does."""
         grad: Any = leaf.grad
-        if not torch_private.is_ordinary(grad):
+        if not torch_private.is_ordinary_view(grad):
             raise Unbuildable(grad)
         if not self.trace.knows(grad):
             var = self.trace.result_variable(grad)

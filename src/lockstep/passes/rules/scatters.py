@@ -12,7 +12,7 @@ from lockstep.passes.rules.indexing import along, indexed, one_dim
 from lockstep.passes.rules.pointwise import converted
 from lockstep.passes.rules.registry import rule
 from lockstep.passes.rules.shapes import running_total
-from lockstep.passes.terms import Decline, Operand, Term, apply, as_term, constant, where
+from lockstep.passes.terms import Decline, Operand, Term, apply, as_term, constant, position, where
 
 _COMBINES = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
@@ -51,6 +51,16 @@ def _index_add(out: Emitter, x: Term, dim: int, index: Term, source: Term, alpha
     target, shift = indexed(out, _start(out, x, "add"), one_dim(x, dim, index), wraps=False)
     scaled = source.widened() * (alpha if alpha == 1 else as_term(alpha, x.widened().dtype))
     return out.filled(out.scatter(target, scaled, shift, "add"))
+
+
+@rule("unfold_backward")
+def _overlap_and_add(out: Emitter, windows: Term, shape: list[int], dim: int, size: int, step: int) -> Term:
+    if not shape:
+        raise Decline
+    total, dim = running_total(out, constant(0, out.dtype)), dim % len(shape)
+    stride = total.strides[dim]
+    target = View(total.value, windows.shape, (*total.strides[:dim], 0, *total.strides[dim + 1 :], stride))
+    return out.filled(out.scatter(target, windows, position(windows.shape, dim) * (step * stride), "add"))
 
 
 @rule("index_copy")
