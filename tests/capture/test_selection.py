@@ -111,6 +111,7 @@ RESULTS = {
     "unique": lambda x, mask: (x * mask[:, None]).round().unique(return_inverse=True, return_counts=True),
     "consecutive": lambda x, mask: mask.unique_consecutive(return_counts=True),
     "bincount": lambda x, mask: (mask.cumsum(0).bincount(), mask.cumsum(0).bincount(x[:, 0], 2)),
+    "one element": lambda x, mask: x[:1][mask[:1]] + 1,
     "a mean": lambda x, mask: x[mask].mean(),
     "a sliced length": lambda x, mask: x[: mask.sum()].sum(0),
     "squeeze": lambda x, mask: mask.nonzero().squeeze(),

@@ -41,7 +41,8 @@ class MeasuredStandIns(SymbolicStandIns):
     def measure(self, number: NumberVar, bound: int) -> tuple[Any, tuple[str, ...]]:
         name, bound = self.names[number], sizes.upper_bound(bound)
         self.assume(f"0 <= {name} <= {self._bounds.setdefault(name, bound)}")
-        symbol = number.example if number in self._fixed else self._measured[number]
+        is_fixed = number in self._fixed or sizes.hint(bound) < sizes.LEAST
+        symbol = number.example if is_fixed else self._measured[number]
         size = self.size(symbol)
         self.assume(f"{name} == {size}")  # PyTorch may have found it to be a constant, or another size
         names = {name} | (sizes.measured(size) - self._known)
