@@ -178,6 +178,15 @@ ATTENTION_SETTINGS = (
     torch._C._get_sdp_priority_order,
 )
 CONVOLUTION_SETTINGS = (torch._C._get_mkldnn_enabled, torch._C._get_cudnn_enabled)
+_CUDNN_FLAGS = ("enabled", "benchmark", "deterministic", "allow_tf32", "depthwise_kernel")
+CUDNN_SETTINGS = {
+    getattr(torch._C, name.format("set")): getattr(torch._C, name.format("get"))
+    for name in (*("_{}_cudnn_" + flag for flag in _CUDNN_FLAGS), "_cuda_{}_cudnn_benchmark_limit")
+    if hasattr(torch._C, name.format("set"))
+}
+"""Each setter with its getter."""
+set_precision, get_precision = torch._C._set_fp32_precision_setter, torch._C._get_fp32_precision_getter
+ADDRESS_FIELD = "_cdata"
 _QUERY_PREFIXES = ("_get_", "_is_", "_has_", "_cuda_is", "_xpu_is", "_accelerator_get", "_cuda_getDevice")
 
 
@@ -185,6 +194,11 @@ def reads_a_setting(function: Any) -> bool:
     """Whether a function of `torch._C` only reports process-wide state."""
     name = function.__name__
     return name.startswith(_QUERY_PREFIXES) and getattr(torch._C, name, None) is function
+
+
+def source_of_script(scripted: Any) -> Any:
+    """The Python function that `torch.jit.script` or `torch.jit.trace` was given, or None."""
+    return getattr(scripted, "_torchdynamo_inline", None)
 
 
 def unwrap_compiler_marker(function: Any) -> str | None:

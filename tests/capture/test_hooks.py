@@ -119,7 +119,7 @@ def test_on_saved_tensors(kind, varying, backend):
 def test_a_hook_that_cannot_be_recorded_is_a_break(backend):
     def build():
         model, log = mlp(), []
-        model[0].weight.register_hook(lambda grad: log.append(float(grad.numpy().sum())))
+        model[0].weight.register_hook(lambda grad: log.append(float(grad.numpy()[0, 0])))
         return model, lambda x: model(x).square().mean(), log
 
     jit = compare(training(build), backend=backend, graphs=2, breaks=1)

@@ -311,10 +311,10 @@ def test_averaging_a_history_that_grows_becomes_a_break(backend):
 
 def test_a_break_names_the_numpy_function():
     def scenario(jit):
-        g = jit(lambda x: x * np.mean([1.0, 2.0]))
+        g = jit(lambda x: x * np.ptp([1.0, 2.0]))
         return [g(torch.ones(2)) for _ in range(3)]
 
-    assert "mean() is native code" in compare(scenario, breaks=1).warnings[0]
+    assert "ptp() is native code" in compare(scenario, breaks=1).warnings[0]
 
 
 @pytest.mark.parametrize("rows", ((6,) * 12, (6, 7, 9, 4, 300, 8)))

@@ -12,6 +12,7 @@ from typing import Any
 from lockstep.capture.guards import GuardBuilder
 from lockstep.capture.interpreter.machine import call_for_program
 from lockstep.capture.output import Output, OutputFailed
+from lockstep.capture.registry import Break
 
 _COMMUTING = (list.append, list.extend, deque.append, deque.extend, ContextVar.set, ContextVar.reset)
 """Writes that need not wait for another thread's: they replace nothing, or each thread has its own state."""
@@ -45,11 +46,15 @@ class EffectLog:
         self.last_outputs: list[Output] = []  # those with no handler around them and no tensor work after them
         self.context_sets: dict[int, list[Effect]] = {}  # each context variable's `set` calls that have not been reset
         self.context_resets: set[int] = set()  # the variables that were reset to a value from before the segment
+        self.is_closed = False  # while code runs that must not change anything outside
 
     def write(self, function: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Change `owner` now, and again on every replay if it is an outside object or a class."""
+        is_outside = id(owner) in self._guards.outside or issubclass(type(owner), type)
+        if is_outside and self.is_closed:
+            raise Break(f"it changes a {type(owner).__name__}")
         result = call_for_program(function, owner, *args, **kwargs)
-        if id(owner) in self._guards.outside or issubclass(type(owner), type):
+        if is_outside:
             self._guards.distinct.add(type(owner))
             self.defer(function, owner, *args, **kwargs)
             if function not in _COMMUTING:

@@ -18,6 +18,8 @@ class Heap:
         self.varying_items: dict[tuple[int, int], Any] = {}  # read from a container with a symbol as the key
         self.new_classes: dict[int, type] = {}  # made by native code during the segment, so no guard can name them
         self.random_copies: dict[int, Ref] = {}  # the copy of each `random.Random` that the guards draw from
+        self.late: dict[int, tuple[Any, Any]] = {}  # native objects, each with the call to make it after the program
+        self.real_frames: dict[int, tuple[Any, Any]] = {}  # from `sys._getframe`, each with the hint to break there
 
 
 class KeyedView:

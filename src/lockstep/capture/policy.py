@@ -89,6 +89,7 @@ class Policy:
         self.may_break = not fullgraph
         self.hints: dict[Hint, str] = {}  # each with the reason to report for a break that it causes
         self.uses_tensors: set[Hashable] = set()  # the functions that were on the stack during a torch call
+        self.fixed_sizes: set[tuple[Location | None, int]] = set()  # what each line has passed to NumPy as a constant
         self._changes: defaultdict[Hint, float] = defaultdict(float)
 
     def learn(self, hints: Sequence[Hint], reason: str = "") -> bool:

@@ -22,7 +22,7 @@ from lockstep.capture.interpreter.decode import decode
 from lockstep.capture.interpreter.machine import Raised
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break, name_of
-from lockstep.capture.values import SCALARS, TUPLE_LIKE, Symbol, is_constant
+from lockstep.capture.values import BOOLEANS, SCALARS, TUPLE_LIKE, Symbol, is_constant
 
 # What may wait until after the program, where it is too late to raise an exception or to take another branch.
 _TEXT = (float.__format__, int.__format__, format, str, repr, str.join, str.format, str.__mod__)
@@ -98,9 +98,10 @@ def derive(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _pin_all(rec, symbols)
         raise
     try:
-        if type(value) is not bool and (type(value) not in SCALARS or (type(value) is str and not value)):
-            raise Fresh
         early = all(symbol.ref for symbol in symbols)
+        is_truth = type(value) is bool or (early and type(value) in BOOLEANS)
+        if not is_truth and (type(value) not in SCALARS or (type(value) is str and not value)):
+            raise Fresh
         value = (_before_program if early else _from_program)(rec, function, args, kwargs, value, symbols)
     except Fresh:
         _pin_all(rec, symbols)
@@ -125,7 +126,7 @@ def _before_program(
     rec: Recording, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: Any, symbols: list[Symbol]
 ) -> Any:
     source = applied(rec, operator.add if function is operator.iadd else function, args, kwargs)
-    if type(value) is bool:
+    if type(value) in BOOLEANS:
         rec.guards.expect(source, value)
         return value
     ref = rec.guards.bind(source)
@@ -191,7 +192,7 @@ def query(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The rule for a function that reads state which no recorded effect changes. The guards ask it again."""
     try:
         for arg in (*args, *kwargs.values()):
-            if type(arg) in SCALARS or type(arg) is tuple:
+            if type(arg) in SCALARS or type(arg) is tuple or type(arg) in TUPLE_LIKE:
                 as_key(rec, arg)
         source = applied(rec, rec.guards.operand(function), args, kwargs)
     except Fresh:

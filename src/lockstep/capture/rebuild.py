@@ -92,6 +92,9 @@ class Builder:
         symbol = rec.symbols.varying(value)
         if symbol and symbol.call:
             return self.script.bind_effect(self._whole(*symbol.call))
+        if id(value) in rec.heap.late:
+            call = self._whole(*rec.heap.late[id(value)][1])  # which may fill a container that holds this very object
+            return self.built.get(id(value)) or self.script.bind_effect(call)
         if (output := rec.output(value)) is not None:
             if rec.is_tensor(value) and vars(value):
                 self._unfilled.append(value)
@@ -100,6 +103,8 @@ class Builder:
             return rec.guards.operand(value)
         if kind in _IMMUTABLE or kind.__module__ == "typing":
             return value
+        if id(value) in rec.heap.real_frames:
+            rec.attempt.abandon_for({rec.heap.real_frames[id(value)][1]: "it looks at the frames of the running code"})
         if kind is types.TracebackType:
             return detached(value)
         if kind is tuple:
@@ -130,8 +135,8 @@ class Builder:
             return self._call(kind)
         if kind is types.FunctionType:
             return self._call(kind, value.__code__, value.__globals__, value.__name__, None, value.__closure__)
-        if kind is functools.partial:
-            return self._call(kind, print)  # any callable will do until it is filled
+        if issubclass(kind, functools.partial):
+            return self._call(functools.partial.__new__, kind, print)  # any callable will do until it is filled
         if kind in (staticmethod, classmethod):
             return self._call(kind, value.__func__)
         if base is tuple:
@@ -152,9 +157,9 @@ def _contents(value: Any) -> list[tuple[Any, ...]]:
     if kind is types.CellType:
         contents = read_field(vars(kind)["cell_contents"], value)
         return [] if contents is MISSING else [(setattr, value, "cell_contents", contents)]
-    if kind is functools.partial:
+    if issubclass(kind, functools.partial):
         # Reading `__dict__` would create one, and a partial that has one is no longer merged into a new partial.
-        return [(vars(kind)["__setstate__"], value, value.__reduce__()[2])]
+        steps.append((vars(functools.partial)["__setstate__"], value, functools.partial.__reduce__(value)[2]))
     if base is deque:
         limit = read_field(vars(deque)["maxlen"], value)
         steps.append((deque.__init__, value, tuple(deque.__iter__(value)), limit))
@@ -173,7 +178,7 @@ def _contents(value: Any) -> list[tuple[Any, ...]]:
     if issubclass(kind, types.SimpleNamespace):
         entries = tuple(object.__getattribute__(value, "__dict__").items())
         steps.append((_update_namespace, value, entries))
-    elif kind.__dictoffset__:
+    elif kind.__dictoffset__ and not issubclass(kind, functools.partial):
         steps.append((native_base(kind).__setattr__, value, "__dict__", object.__getattribute__(value, "__dict__")))
     return steps
 
@@ -187,4 +192,5 @@ def _is_slot(descriptor: Any) -> bool:
         return False
     if descriptor is vars(Frame)["dropped"]:  # or they would all be results of the program
         return False
-    return not issubclass(descriptor.__objclass__, tuple | BaseExceptionGroup)
+    owner = descriptor.__objclass__
+    return owner is not functools.partial and not issubclass(owner, tuple | BaseExceptionGroup)

@@ -97,6 +97,7 @@ BY_IDENTITY: set[type] = {
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType),
 }
+BOOLEANS: set[type] = {bool}
 TUPLE_LIKE: set[type] = set()
 """Native subclasses of tuple that are made from a list of their items."""
 

@@ -17,6 +17,7 @@ import json
 import math
 import operator
 import os
+import pickle
 import re
 import sys
 import tempfile
@@ -415,6 +416,41 @@ def sample_copy_of_a_partial(n, state):
     twin = copy.deepcopy(functools.partial(sorted, state.items, reverse=bool(n)))
     state.log.append(twin())
     return twin.args[0] is state.items, twin.keywords, "<lambda>" in str(lambda: n), "attempt" in repr(attempt)
+
+
+class _Wrapper(functools.partial):
+    __slots__ = ("mark",)
+
+
+def sample_subclass_of_partial(n, state):
+    wrapper = _Wrapper(functools.partial(max, n), 1)
+    wrapper.mark = n
+    state.log.append(wrapper(0))
+    return wrapper.args, wrapper.mark, type(wrapper).__name__
+
+
+def sample_pickle_as_a_key(n, state):
+    return {pickle.dumps({}): 1, pickle.dumps({"upper": bool(n), "size": n}): 2}
+
+
+def _callers_line():
+    frame = sys._getframe(1)
+    return frame.f_code.co_name, frame.f_lineno
+
+
+def sample_helper_reads_its_callers_line(n, state):
+    first = _callers_line()
+    return first, _callers_line()
+
+
+@breaks
+def sample_frame_outlives_the_reading_of_its_line(n, state):
+    def find():
+        frame = sys._getframe(1)
+        return frame, frame.f_lineno
+
+    frame, line = find()
+    return line, frame.f_locals["n"]
 
 
 def _callers_local(name, depth=1):

@@ -263,6 +263,10 @@ def unpack_any(iterable: Any, before: int, after: int | None) -> tuple[Any, ...]
     return (*items[:before], items[before : len(items) - after], *items[len(items) - after :])
 
 
+def each_row(array: Any) -> Any:
+    return map(array.__getitem__, range(len(array)))
+
+
 def next_or(iterator: Any, default: Any) -> Any:
     try:
         return next(iterator)

@@ -41,7 +41,7 @@ FIELD_RULES: dict[type, tuple[Rule, Rule]] = {}
 """For a C type whose attributes are more than stored values, how to get and how to set them."""
 
 _FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
-_BIND_AS_METHODS = {
+BIND_AS_METHODS = {
     *(types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
     type(functools.cache(int)),
 }
@@ -52,7 +52,7 @@ _GETATTRO, _SETATTRO = 58, 69
 def bind(rec: Recording, found: Any, obj: Any, cls: type) -> Any:
     """Apply the descriptor protocol. `obj` is MISSING for an access through the class."""
     kind = type(found)
-    if kind in _BIND_AS_METHODS:
+    if kind in BIND_AS_METHODS:
         if obj is None:
             return functools.partial(found, None)
         return found if obj is MISSING else types.MethodType(found, obj)
@@ -95,7 +95,7 @@ _CLASS = vars(object)["__class__"]
 
 def _is_data_descriptor(rec: Recording, found: Any) -> bool:
     kind = type(found)
-    if found is MISSING or kind in _BIND_AS_METHODS:
+    if found is MISSING or kind in BIND_AS_METHODS:
         return False
     return lookup(rec, kind, "__set__") is not MISSING or lookup(rec, kind, "__delete__") is not MISSING
 
@@ -295,7 +295,7 @@ def _set_on_class(rec: Recording, setter: Any, cls: type, name: str, value: Any 
     return None
 
 
-@rule(*methods((*_BIND_AS_METHODS, *_FIELDS, property, staticmethod, classmethod), "__get__"))
+@rule(*methods((*BIND_AS_METHODS, *_FIELDS, property, staticmethod, classmethod), "__get__"))
 def _get_through(rec: Recording, get: Any, descriptor: Any, obj: Any, cls: Any = None) -> Any:
     if get is property.__get__ and obj is not None and (getter := attribute(rec, descriptor, "fget")) is not None:
         return rec.call(getter, (obj,))

@@ -45,13 +45,13 @@ _CELL_CONTENTS: Any = vars(types.CellType)["cell_contents"]
 _SIMPLE_BASES = (object, list, dict, OrderedDict, defaultdict, set, deque, types.SimpleNamespace, property)
 
 
-def _find(function: Any) -> Rule | None:
+def find_rule(function: Any) -> Rule | None:
     return next(filter(None, (finder(function) for finder in FINDERS)), None)
 
 
 def _find_once(rec: Recording, function: Any) -> Rule | None:
     if id(function) not in rec.cache.rules:
-        rec.cache.rules[id(function)] = _find(function), function
+        rec.cache.rules[id(function)] = find_rule(function), function
     return rec.cache.rules[id(function)][0]
 
 
@@ -133,7 +133,7 @@ def _binds_to(descriptor: Any, owner: Any) -> Any:
 
 @type_rule(object)
 def _call_object(rec: Recording, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if handler := _find(obj):
+    if handler := find_rule(obj):
         return handler(rec, obj, *args, **kwargs)
     if lookup(rec, type(obj), "__call__") is MISSING:
         raise Raised(TypeError(f"{type(obj).__name__!r} object is not callable"))
@@ -151,7 +151,7 @@ def call_special(rec: Recording, obj: Any, name: str, /, *args: Any, **kwargs: A
 @rule(type.__call__)
 def _instantiate(rec: Recording, _: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     new = lookup(rec, cls, "__new__")
-    if type(new) is types.BuiltinFunctionType and id(new) not in RULES and not _find(new):
+    if type(new) is types.BuiltinFunctionType and id(new) not in RULES and not find_rule(new):
         raise Break(f"{name_of(cls)} is native code whose effects can't be recorded")
     if lookup(rec, cls, "__del__") is not MISSING:
         raise Break(f"a {cls.__name__} has a finalizer, which may run later than in eager")
@@ -193,15 +193,18 @@ def _super(rec: Recording, _: Any, *args: Any) -> Any:
     return rec.native(super, *args)
 
 
-@rule(functools.partial)
-def _partial(rec: Recording, _: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+@rule(functools.partial.__new__)
+def _new_partial(rec: Recording, new: Any, cls: type, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if issubclass(type(function), functools.partial) and functools.partial(function).func is not function:
         # `partial` takes a plain partial apart, so its parts have to be read here.
         lookup(rec, type(function), "__call__")
         args = (*attribute(rec, function, "args"), *args)
         kwargs = dict(entries_of(rec, attribute(rec, function, "keywords"))) | kwargs
-        return _partial(rec, None, attribute(rec, function, "func"), *args, **kwargs)
-    return rec.native(functools.partial, function, *args, **kwargs)
+        return _new_partial(rec, new, cls, attribute(rec, function, "func"), *args, **kwargs)
+    return rec.native(new, cls, function, *args, **kwargs)
+
+
+redirect(functools.partial, functools.partial.__new__, functools.partial)
 
 
 @rule(functools.partial.__call__)

@@ -10,6 +10,7 @@ import importlib.util
 import json
 import logging
 import operator
+import pickle
 import random
 import re
 import sys
@@ -20,7 +21,7 @@ import weakref
 import zlib
 from typing import Any
 
-from lockstep.capture.contents import behind_proxy, fetch, lookup
+from lockstep.capture.contents import behind_proxy, fetch, field, lookup
 from lockstep.capture.expressions import Apply, Item, Label
 from lockstep.capture.interpreter import prelude, primitives
 from lockstep.capture.interpreter.callers import STACK_WALKERS, callers
@@ -33,7 +34,8 @@ from lockstep.capture.output import Output
 from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.pure import data, derive, pinned, query
 from lockstep.capture.recording import Recording
-from lockstep.capture.registry import Break, methods, name_of, redirect, rule, type_rule
+from lockstep.capture.registry import Break, methods, name_of, redirect, rule
+from lockstep.capture.rules.attributes import FIELD_RULES
 from lockstep.capture.values import is_constant
 
 
@@ -154,19 +156,6 @@ def _imported(rec: Recording, name: str | None, function: Any, *args: Any) -> An
     return rec.guards.read(Item(rec.guards.operand(modules), key), module, Label("{!s}", key))
 
 
-@type_rule(type(functools.cache(int)))
-def _cached(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A cache that hits runs nothing, so the guards may ask it."""
-    if id(function) not in rec.outside or function.cache_info().maxsize == 0:
-        raise Break(f"the cache of {function.__name__}() is new or keeps nothing")
-    if any(map(rec.is_tensor, (*args, *kwargs.values()))):
-        raise Break(f"the cached function {function.__name__}() is passed a tensor")
-    for each in (function, *args, *kwargs.values()):
-        if id(each) in rec.outside and type(each) is not tuple:
-            rec.guards.fix(each)  # for another object it would miss, and run early
-    return query(rec, function, *args, **kwargs)
-
-
 @rule(re.compile, re.escape, re.match, re.search, re.fullmatch, re.findall, re.split, re.sub)
 def _regex(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return derive(rec, function, *pinned(rec, args), **pinned(rec, kwargs))
@@ -179,13 +168,50 @@ def _json(rec: Recording, function: Any, value: Any, /, **options: Any) -> Any:
     return derive(rec, function, pinned(rec, value), **pinned(rec, options))
 
 
+@rule(pickle.dumps)
+def _pickle(rec: Recording, dumps: Any, value: Any, /, *args: Any, **kwargs: Any) -> bytes:
+    """As for a cache's key. A pickle also shows which of its parts are one object, so none may be there twice."""
+    value = pinned(rec, value)
+    parts = [*value, *value.values()] if type(value) is dict else value if type(value) in (list, tuple) else [value]
+    texts = [part for part in parts if type(part) not in (int, float, bool, type(None))]
+    if any(type(text) is not str for text in texts) or len(set(texts)) < len(texts):
+        raise Break("it pickles more than a flat container of numbers and distinct strings")
+    return derive(rec, dumps, value, *pinned(rec, args), **pinned(rec, kwargs))
+
+
 rule(sys.intern, zlib.crc32, zlib.adler32)(derive)
 redirect(functools.cached_property.__get__, prelude.cached_property)
 
 
 @rule(*STACK_WALKERS)
 def _walk_the_stack(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The file and line of an interpreted frame are the same in every replay. Nothing else about a frame is."""
+    visible = [frame for frame in rec.frames if not frame.code.is_own]
+    names = set(visible[-1].code.code.co_names) if visible else set()
+    hint = rec.attempt.hint(Kind.UNTRACEABLE_CALL, function.__name__)
+    if function is sys._getframe and names & _PLACE and not names & _CONTENTS and hint not in rec.attempt.policy.hints:
+        depth = pinned(rec, (*args, 0)[0])
+        if type(depth) is int and 0 <= depth < len(visible):
+            frame = call_natively(rec.frames, function, args, kwargs)
+            rec.heap.real_frames[id(frame)] = frame, hint
+            return frame
     raise Break(f"{name_of(function)} looks at the frames of the running code")
+
+
+_PLACE, _CONTENTS = {"f_code", "f_lineno"}, {"f_locals", "f_globals", "f_back"}
+
+
+def _get_from_frame(rec: Recording, descriptor: Any, frame: types.FrameType) -> Any:
+    if id(frame) in rec.heap.real_frames and descriptor.__name__ not in _PLACE:
+        raise Break(f"it reads a frame's {descriptor.__name__}")
+    return field(rec, frame, descriptor)
+
+
+def _set_in_frame(rec: Recording, descriptor: Any, *_: Any) -> None:
+    raise Break(f"it sets a frame's {descriptor.__name__}")
+
+
+FIELD_RULES[types.FrameType] = _get_from_frame, _set_in_frame
 
 
 @rule(sys.exc_info, sys.exception)

@@ -31,6 +31,12 @@ ARRAYS: set[type] = set()
 CONTAINERS: set[type] = {list, tuple, dict, set, frozenset}
 """Two of the same type can be joined or compared without the full protocol."""
 
+OPERAND_RULES: dict[type, Rule] = {}
+"""For a native type, the rule for every binary operator that has an instance on either side."""
+
+INDEX_RULES: dict[type, Rule] = {}
+"""For a type that can index one of `ARRAYS`, what converts an instance to the array that it stands for."""
+
 _REFLECTIONS = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 _IMPURE = ("__enter__", "__exit__", "tofile", "dump")
 
@@ -48,6 +54,10 @@ def _binary_rule(name: str, reflected: str, in_place: str | None, symbol: str, c
             if name in ("__add__", "__sub__") and id(left) in rec.symbols and id(result) in rec.symbols:
                 rec.symbols.sums[id(result)] = function, left, right
             return result
+        if handler := OPERAND_RULES.get(first) or OPERAND_RULES.get(second):
+            other = second if first in OPERAND_RULES else first
+            if other in OPERAND_RULES or other in SCALARS or other is bool:
+                return handler(rec, function, left, right)
         if first in ARRAYS and (second in ARRAYS or second in (int, float, bool)):
             own = in_place if in_place and lookup(rec, first, in_place) is not MISSING else name
             return call_special(rec, left, own, right)
@@ -255,8 +265,16 @@ def _pure_rule(function: Any) -> Rule | None:
 FINDERS.append(_pure_rule)
 
 
+def _as_index(rec: Recording, index: Any) -> Any:
+    if type(index) is tuple:
+        return tuple([_as_index(rec, part) for part in index])
+    return INDEX_RULES[type(index)](rec, index) if type(index) in INDEX_RULES else index
+
+
 def _subscript_rule(name: str) -> Rule:
     def subscript(rec: Recording, function: Any, obj: Any, *args: Any) -> Any:
+        if type(obj) in ARRAYS:
+            args = (_as_index(rec, args[0]), *args[1:])
         if lookup(rec, type(obj), name) is not MISSING:
             return call_special(rec, obj, name, *args)
         if name == "__getitem__" and isinstance(obj, type):

@@ -1,6 +1,7 @@
 """The part of capture that knows about torch. Importing the modules fills the registry."""
 
 from lockstep.capture.tensors import (  # noqa: F401
+    arrays,
     autograd,
     checkpoints,
     counts,
@@ -14,6 +15,7 @@ from lockstep.capture.tensors import (  # noqa: F401
     modes,
     operations,
     overrides,
+    scripted,
     selection,
     shards,
     sizes,

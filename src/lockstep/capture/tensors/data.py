@@ -10,28 +10,29 @@ from typing import Any
 import numpy as np
 import torch
 
-from lockstep.capture.expressions import Apply
-from lockstep.capture.pure import derive, pinned, query
+from lockstep.capture.contents import items_of
+from lockstep.capture.expressions import Apply, Label
+from lockstep.capture.pure import derive, pinned
 from lockstep.capture.registry import Break, rule
 from lockstep.capture.rules.calls import call_function
 from lockstep.capture.rules.operators import PURE_TYPES
 from lockstep.capture.tensors import prelude
+from lockstep.capture.tensors.array_memory import share
+from lockstep.capture.tensors.arrays import early_operand, opened, repeat
 from lockstep.capture.tensors.inputs import TENSORS
 from lockstep.capture.tensors.numbers import NUMBERS, comes_from_data
 from lockstep.capture.tensors.operations import filled, operation, record
 from lockstep.capture.tensors.recording import TensorRecording
 from lockstep.capture.tensors.sizes import count_elements, same_size
-from lockstep.capture.values import BY_IDENTITY, BY_VALUE, SCALARS
+from lockstep.capture.values import BOOLEANS, BY_IDENTITY, BY_VALUE, SCALARS
 
 _NUMPY_NUMBERS = {kind for kind in np.sctypeDict.values() if np.dtype(kind).kind in "iuf" and kind is not np.longdouble}
 SCALARS.update({kind: lambda value: np.array(value)[()] for kind in _NUMPY_NUMBERS})
 PURE_TYPES.update((np.generic, np.floating, np.integer, np.bool_, np.dtype, *_NUMPY_NUMBERS))
 BY_IDENTITY.add(np.bool_)
+BOOLEANS.add(np.bool_)
 BY_VALUE.update(type(np.dtype(kind)) for kind in (*_NUMPY_NUMBERS, np.bool_))
-_UFUNCS = "sqrt exp log log2 log10 cos sin tanh floor ceil abs power minimum maximum isnan isinf isfinite"
-rule(*_NUMPY_NUMBERS, *(getattr(np, name) for name in _UFUNCS.split()))(derive)
-
-rule(np.ndarray.__len__)(query)
+rule(*_NUMPY_NUMBERS)(derive)
 
 _LONGEST_LIST = 256
 
@@ -83,6 +84,45 @@ def _varies(rec: TensorRecording, value: Any) -> bool:
     return type(value) in NUMBERS and rec.symbols.varying(value) is not None
 
 
+def _numbers_in(rec: TensorRecording, value: Any) -> list[Any]:
+    if type(value) not in (list, tuple, torch.Size):
+        return [value]
+    return [leaf for item in items_of(rec, value) for leaf in _numbers_in(rec, item)]
+
+
+def _from_numbers(rec: TensorRecording, factory: Any, source: Any, numbers: list[Any], options: dict[str, Any]) -> Any:
+    """A tensor from nested lists of numbers that vary, and of tensors with one element."""
+    tensors = [each for each in numbers if type(each) in TENSORS]
+    symbols = [symbol for symbol in map(rec.symbols.varying, numbers) if symbol]
+    is_early = not tensors and all(symbol.ref for symbol in symbols)
+    if not all(type(each) in (*TENSORS, *NUMBERS, *_NUMPY_NUMBERS) for each in numbers):
+        return record(rec, factory, source, **options)
+    if any(rec.pin(count_elements(rec, None, each)) != 1 for each in tensors):
+        raise Break("it makes a tensor from a list of tensors with several elements")
+    try:
+        like = factory(source, **options)
+    except Exception:
+        raise Break(f"{factory.__name__}() fails for this list") from None
+    if is_early:
+        if not like.is_cpu or like.requires_grad:
+            return record(rec, factory, source, **options)
+        listed = Apply(factory, early_operand(rec, opened(rec, source, [])), **options)
+        return rec.guards.read(listed, like, Label("a tensor made from a list"))
+    if len(numbers) > _LONGEST_LIST or like.dtype.is_complex:
+        raise Break("it makes a tensor from many values that come from tensors, or from complex ones")
+
+    def element(value: Any) -> torch.Tensor:
+        if type(value) not in TENSORS:
+            return filled(rec, value, like.dtype, like.device)
+        alone = record(rec, torch.reshape, record(rec, torch.detach, value), ())
+        return record(rec, torch.Tensor.to, alone, like.device, like.dtype)
+
+    parts = list(map(element, numbers))
+    for size in reversed(like.shape):
+        parts = [record(rec, torch.stack, parts[at : at + size]) for at in range(0, len(parts), size)]
+    return record(rec, torch.Tensor.requires_grad_, parts[0]) if like.requires_grad else parts[0]
+
+
 @rule(torch.tensor, torch.as_tensor, torch.scalar_tensor, torch.from_numpy, torch.asarray)
 def _from_python(rec: TensorRecording, factory: Any, source: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(source) in TENSORS:
@@ -92,19 +132,24 @@ def _from_python(rec: TensorRecording, factory: Any, source: Any, /, *args: Any,
     if _varies(rec, source) and not args and not options.get("requires_grad"):
         like = rec.native(factory, source, **options)
         return filled(rec, source, like.dtype, like.device)
+    if type(source) in (list, tuple, torch.Size) and not args:
+        numbers = _numbers_in(rec, source)
+        if any(type(each) in TENSORS or rec.symbols.varying(each) for each in numbers):
+            return _from_numbers(rec, factory, source, numbers, options)
     if type(source) is not np.ndarray and (type(source) not in _NUMPY_NUMBERS or rec.symbols.varying(source) is None):
         if type(source) in _NUMPY_NUMBERS:
             options.setdefault("dtype", torch.as_tensor(source).dtype)
         return record(rec, factory, source, *args, **options)
     # The guards convert the array, which makes the result one more input.
     if args or not (id(source) in rec.outside or getattr(rec.symbols.varying(source), "ref", None)):
-        raise Break("it converts a NumPy value made in the same call")
+        raise Break("it converts a NumPy value that comes from a tensor")
     if type(source) is np.ndarray:
         if not source.flags.writeable or any(stride < 0 for stride in source.strides):
             raise Break("it converts a NumPy array that torch can't share")
-        # Only a view is made early. A copy has to wait its turn, in case the step writes to the array first.
-        array = rec.guards.operand(source)
-        view = rec.guards.read(Apply(torch.from_numpy, array), rec.native(torch.from_numpy, source), array)
+        # The program makes a copy in its turn, in case the step writes to the array through a tensor first. An array
+        # that the guards made is copied by them as well, so that they can go on writing to it.
+        is_own = factory is torch.tensor and id(source) in rec.arrays.made
+        view = share(rec, repeat(rec, np.copy, source) if is_own else source)
         if factory is torch.tensor and not options.get("requires_grad"):
             return record(rec, torch.Tensor.to, view, copy=True, **({"dtype": view.dtype} | options))
         return view if factory is torch.from_numpy else record(rec, factory, view, **options)
@@ -115,9 +160,10 @@ def _from_python(rec: TensorRecording, factory: Any, source: Any, /, *args: Any,
 
 @rule(torch.Tensor, *(getattr(torch, f"{name}Tensor") for name in ("Float", "Double", "Long", "Int", "Bool", "Byte")))
 def _legacy_constructor(rec: TensorRecording, kind: Any, *args: Any) -> Any:
-    if len(args) != 1 or type(args[0]) is not list:
-        raise Break(f"torch.{kind.__name__}() is given something other than a list")
-    return record(rec, torch.tensor, args[0], dtype=kind().dtype)
+    is_array = len(args) == 1 and type(args[0]) is np.ndarray and args[0].ndim
+    if not is_array and (len(args) != 1 or type(args[0]) is not list):
+        raise Break(f"torch.{kind.__name__}() is given something other than a list or an array")
+    return _from_python(rec, torch.as_tensor if is_array else torch.tensor, args[0], dtype=kind().dtype)
 
 
 @rule(torch.full, torch.Tensor.new_full, torch.full_like)

@@ -66,6 +66,20 @@ def _set(rec: TensorRecording, setter: Any, *args: Any) -> None:
     rec.thread.current_mode = None
 
 
+rule(*torch_private.CUDNN_SETTINGS.values(), torch_private.get_precision)(_get)
+
+
+@rule(*torch_private.CUDNN_SETTINGS, torch_private.set_precision)
+def _set_for_gpu(rec: TensorRecording, setter: Any, *args: Any) -> None:
+    """A process that uses no GPU computes the same under any of these, so they can be set after the program."""
+    args = pinned(rec, args)
+    if rec.thread.setting(torch.cuda.is_initialized) or args[:-1] not in ((), ("cuda", "all")):
+        raise Break("it changes a setting that decides how a library computes")
+    rec.thread.setting(torch_private.CUDNN_SETTINGS.get(setter, torch_private.get_precision), *args[:-1])
+    rec.native(setter, *args)
+    rec.effects.defer(setter, *args)
+
+
 @rule(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
 def _nest(rec: TensorRecording, function: Any) -> int:
     rec.thread.setting(autocast_nesting)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from lockstep import properties, torch_private
-from lockstep.capture.contents import IDENTITY_HASHES, items_of, set_field
+from lockstep.capture.contents import IDENTITY_HASHES, field, items_of, set_field
 from lockstep.capture.heap import base_of
 from lockstep.capture.interpreter.frames import without_own_frames
 from lockstep.capture.interpreter.machine import Raised
@@ -266,6 +266,8 @@ def get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> An
         return descriptor.__get__(tensor)
     if name == "shape":
         return shape_of(rec, tensor)
+    if name == torch_private.ADDRESS_FIELD and id(tensor) in rec.outside:
+        return field(rec, tensor, descriptor)
     if name == "nbytes":
         return derive(rec, operator.mul, count_elements(rec, None, tensor), tensor.itemsize)
     if name == "data":

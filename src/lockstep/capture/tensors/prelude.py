@@ -75,6 +75,15 @@ def enter_device(mode_class: Any, device: torch.device) -> torch.device:
     return device
 
 
+def as_script(scripted: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """While this frame is on the stack, `torch.jit.is_scripting()` is true."""
+    try:
+        return function(*args, **kwargs)
+    except Exception:
+        pass
+    return scripted(*args, **kwargs)  # natively, for TorchScript's own exception
+
+
 def batch_norm(
     input: Any, weight: Any, bias: Any, mean: Any, variance: Any, _: bool, momentum: float, *rest: Any
 ) -> Any:

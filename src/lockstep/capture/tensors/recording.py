@@ -19,6 +19,7 @@ from lockstep.capture.rebuild import Unbuildable
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break
 from lockstep.capture.tensors import function_modes, numbers
+from lockstep.capture.tensors.array_memory import Arrays
 from lockstep.capture.tensors.builder import TraceBuilder
 from lockstep.capture.tensors.function_modes import ModeStack
 from lockstep.capture.tensors.graph import TraceGraph, any_has
@@ -68,6 +69,7 @@ class TensorRecording(Recording):
         self.trace = TraceBuilder(self.attempt, self.symbols, self.effects, self.thread, self.inputs)
         self.job = guarded_job(self)
         self.step_counts = StepCounts()
+        self.arrays = Arrays()
         self.generator_states: dict[int, torch.Tensor] = {}  # the latest of each one that is not the default
         self.registered: list[Registration] = []
         self.transforms: list[Hint] = []  # for each use of torch.func, the hint to run it natively

@@ -1,0 +1,71 @@
+"""Functions under `torch.jit.script`. The Python that they were compiled from is interpreted in their place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from lockstep import torch_private
+from lockstep.capture.contents import items_of
+from lockstep.capture.pure import derive
+from lockstep.capture.registry import Break, rule, type_rule
+from lockstep.capture.tensors import prelude
+from lockstep.capture.tensors.inputs import TENSORS
+from lockstep.capture.tensors.recording import TensorRecording
+
+_LIST_OPERATORS = "eq ne add add_ append extend insert pop remove reverse sort copy _set_item Delete"
+_EXACT_TYPES = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str, "NoneType": type(None)}
+
+
+@type_rule(torch.jit.ScriptFunction)
+def _call_scripted(rec: TensorRecording, scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if rec.frames and rec.frames[-1].code.code is prelude.as_script.__code__:
+        raise Break(f"the TorchScript function {scripted.name}() raises an exception when it runs as Python")
+    rec.guards.fix(scripted)
+    source, schema = torch_private.source_of_script(scripted), scripted.schema
+    if source is None or _differs_from_python(scripted.inlined_graph) or rec.thread.mode().autocast or rec.modes.stack:
+        raise Break(f"the TorchScript function {scripted.name}() could act otherwise than its Python source here")
+    kinds = {each.name: each.type for each in schema.arguments}
+    if len(args) > len(kinds) or not kinds.keys() >= kwargs.keys() or not _is_returned_alike(schema.returns[0].type):
+        raise Break(f"the arguments or the result of the TorchScript function {scripted.name}() can't be followed")
+    args = tuple([_converted(rec, arg, kind) for arg, kind in zip(args, kinds.values(), strict=False)])
+    kwargs = {name: _converted(rec, arg, kinds[name]) for name, arg in kwargs.items()}
+    return rec.call(prelude.as_script, (scripted, rec.guards.fixed(source), args, kwargs))
+
+
+def _differs_from_python(graph: Any) -> bool:
+    """A traced graph has no branches left. In a scripted one a shape is a list, which shows in some operators."""
+    nodes = [node for name in _LIST_OPERATORS.split() for node in graph.findAllNodes(f"aten::{name}")]
+    on_shapes = any(str(node.inputsAt(0).type()) == "List[int]" for node in nodes)
+    return on_shapes or "strides=" in str(graph) or graph.findNode("prim::PythonOp") is not None
+
+
+def _converted(rec: TensorRecording, value: Any, kind: Any) -> Any:
+    """An argument as TorchScript receives it. A list, for one, is a copy."""
+    name, inner = kind.kind(), kind.containedTypes()
+    if type(value) is _EXACT_TYPES.get(name) or (name == "TensorType" and type(value) in TENSORS):
+        return value
+    if name == "OptionalType":
+        return None if value is None else _converted(rec, value, inner[0])
+    if name == "FloatType" and type(value) is int:
+        return derive(rec, float, value)
+    if name == "ListType" and type(value) in (list, tuple, torch.Size):
+        return [_converted(rec, item, inner[0]) for item in items_of(rec, value)]
+    if name == "TupleType" and type(value) is tuple and len(value) == len(inner) and str(kind).startswith("Tuple"):
+        return tuple([_converted(rec, *pair) for pair in zip(items_of(rec, value), inner, strict=True)])
+    raise Break(f"a TorchScript function is passed a {type(value).__name__} as its {kind}")
+
+
+def _is_returned_alike(kind: Any) -> bool:
+    """Python's own result could be a `torch.Size` where TorchScript gives a list, or an `int` for a `float`."""
+    if kind.kind() in ("OptionalType", "TupleType", "ListType"):
+        return all(map(_is_returned_alike, kind.containedTypes())) and "NamedTuple" not in str(kind)
+    return kind.kind() in ("TensorType", "NoneType")
+
+
+@rule(torch.jit.is_scripting)
+def _is_scripting(rec: TensorRecording, _: Any) -> bool:
+    """Torch's own functions compute the same either way, but only TorchScript can run their other branch."""
+    inside = any(frame.code.code is prelude.as_script.__code__ for frame in rec.frames)
+    return inside and not rec.frames[-1].code.module.startswith("torch.")
