@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from lockstep import properties
 from lockstep.errors import Rerun
 from lockstep.graph import paired, randomness, schema
 from lockstep.graph.ir import Op, Scalar, Value, View, mapped
+from lockstep.torch_private import Operator
 from lockstep.trace import generators
 from lockstep.trace.ir import Mode
 from lockstep.trace.replay import AUTOCAST_DEVICES, in_mode
@@ -27,40 +28,68 @@ def below_autograd() -> AbstractContextManager[Any]:
 
 def call(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> list[tuple[View, torch.Tensor]]:
     """Call the operator and return each of its results. Its updates are written where `tensor_of` says they live."""
-    updates, foreign = iter(node.updates), is_foreign(node)
+    kernel = None if node.updates else _plain_kernel(node.op)
 
-    def realise(part: Any, written: bool) -> Any:
+    def realise(part: Any) -> Any:
         kind = type(part)
-        if kind is View and written:
-            return tensor_of(next(updates)).copy_(tensor_of(part))
         if kind is View:
-            return _own_copy(tensor_of, part) if foreign else tensor_of(part)
+            return tensor_of(part)
+        if kind is list or kind is tuple:
+            return kind(map(realise, part))
         return tensor_of(View(part.value, (), ())).item() if kind is Scalar else generators.realised(part)
 
-    def argument(name: str, nested: Any) -> Any:
-        return mapped(nested, partial(realise, written=name in written))
-
-    written = schema.written_names(node.op, node.args, node.kwargs)
-    names = list(schema.positions(node.op))
-    args = list(map(argument, names, node.args))
-    kwargs = {name: argument(name, node.kwargs[name]) for name in names if name in node.kwargs}
-    if paired.original(node.op) in properties.SEES_STORAGE:  # values share a storage, so this one is given its own
-        args[0] = _own_copy(tensor_of, node.args[0])
+    if kernel is None:
+        kernel, (args, kwargs) = partial(_special_kernel, node), _special_arguments(node, realise)
+    else:
+        args, kwargs = list(map(realise, node.args)), {name: realise(part) for name, part in node.kwargs.items()}
     try:
-        if node.op in properties.READS_GRAD_MODE and node.results[-1] is not None:
-            with torch.enable_grad():
-                returned = node.op(*args, **kwargs)
-        elif node.op in properties.PASSES_SEEDS:
-            returned = randomness.call_with_seeds(node.op, args, kwargs)
-        else:
-            returned = paired.function(node.op)(*args, **kwargs)
+        returned = kernel(*args, **kwargs)
     except Exception as error:
         raise Rerun(f"{node.op} raised at {node.where}: {error}") from error
     results = [(view, item) for view, item in zip(node.results, schema.flatten(returned), strict=True) if view]
     for view, tensor in results:
         if tensor is None or (tensor.shape, tensor.dtype) != (view.shape, view.dtype):
             raise Rerun(f"{node.op} at {node.where} returned another shape or dtype than when it was compiled")
-    return [(view, tensor.clone()) for view, tensor in results] if foreign else results
+    return results
+
+
+@cache
+def _plain_kernel(op: Operator) -> Callable[..., Any] | None:
+    """What carries out an operator that only has to be given its arguments."""
+    special = (properties.SEES_STORAGE, properties.READS_GRAD_MODE, properties.PASSES_SEEDS)
+    original = paired.original(op)
+    return None if original.namespace != "aten" or any(original in each for each in special) else paired.function(op)
+
+
+def _special_arguments(node: Op, realise: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
+    updates, foreign = iter(node.updates), is_foreign(node)
+
+    def one(part: Any, written: bool) -> Any:
+        if type(part) is View and written:
+            return realise(next(updates)).copy_(realise(part))
+        return _own_copy(realise, part) if type(part) is View and foreign else realise(part)
+
+    def argument(name: str, nested: Any) -> Any:
+        return mapped(nested, partial(one, written=name in written))
+
+    written = schema.written_names(node.op, node.args, node.kwargs)
+    names = list(schema.positions(node.op))
+    args = list(map(argument, names, node.args))
+    if paired.original(node.op) in properties.SEES_STORAGE:  # values share a storage, so this one is given its own
+        args[0] = _own_copy(realise, node.args[0])
+    return args, {name: argument(name, node.kwargs[name]) for name in names if name in node.kwargs}
+
+
+def _special_kernel(node: Op, /, *args: Any, **kwargs: Any) -> Any:
+    if node.op in properties.READS_GRAD_MODE and node.results[-1] is not None:
+        with torch.enable_grad():
+            return node.op(*args, **kwargs)
+    if node.op in properties.PASSES_SEEDS:
+        return randomness.call_with_seeds(node.op, list(args), kwargs)
+    returned = paired.function(node.op)(*args, **kwargs)
+    if is_foreign(node):
+        return mapped(returned, lambda item: item.clone() if torch.is_tensor(item) else item)
+    return returned
 
 
 def call_into(node: Op, tensor_of: Callable[[View], torch.Tensor]) -> None:

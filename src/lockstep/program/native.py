@@ -90,6 +90,7 @@ class _Code(PlannedGraph):
         self.most_arguments = max((len(entry.arguments) for entry in self.linked.entries.values()), default=0)
         self.linked.entries.clear()  # the table has them in a tenth of the memory
         calls = [node for node in graph.nodes if isinstance(node, Op | Measure)]
+        self.has_operators = any(isinstance(node, Op) for node in calls)
         self.may_rewind = any(map(_draws, graph.nodes)) and any(map(can_fail, graph.nodes))
         self.bump = version_bumper(lowered.interface.bumped) if lowered.interface.bumped else None
         interface = replace(lowered.interface, bumped=())
@@ -168,13 +169,11 @@ class NativeProgram:
         bases = call.bases
         random_state = torch.get_rng_state() if self._code.may_rewind else None
         try:
-            if torch_private.profiler_enabled():
-                self._profile(call)
-            elif self._patches:
-                self._run_measuring(call)
+            if self._code.has_operators:
+                with run.below_autograd():
+                    self._run(call)
             else:
-                for stage in self._stages:
-                    call.run(stage)
+                self._run(call)
             interface = self._late_interface.at(call.measured) if self._late_interface else self._interface
         except Exception as error:
             if call.uncommitted:
@@ -188,6 +187,15 @@ class NativeProgram:
         if self._bump:
             self._bump(bases)
         return interface.finish(bases)
+
+    def _run(self, call: _Call) -> None:
+        if torch_private.profiler_enabled():
+            self._profile(call)
+        elif self._patches:
+            self._run_measuring(call)
+        else:
+            for stage in self._stages:
+                call.run(stage)
 
     def _run_measuring(self, call: _Call) -> None:
         for stage, late in zip(self._stages, self._late_stages, strict=True):
@@ -240,7 +248,8 @@ class NativeProgram:
         call = self._begin(tensors, numbers)
         try:
             for node, stage in self._one_by_one(call):
-                call.run(stage)
+                with run.below_autograd():
+                    call.run(stage)
                 yield node, {value: call.tensor_of(value.flat()) for value in node.defines if value in call.places}
         finally:
             self._end(call)
@@ -303,10 +312,9 @@ class _Call(CallMemory):
     def run(self, stage: _Stage) -> None:
         if isinstance(stage, _LibraryCalls):
             self.uncommitted = True
-            with run.below_autograd():
-                for node, released in stage.calls:
-                    for index, address in self.call_library(node, released):
-                        self.frame[self.linked.first_returned + index] = address
+            for node, released in stage.calls:
+                for index, address in self.call_library(node, released):
+                    self.frame[self.linked.first_returned + index] = address
             self.uncommitted = False
             return
         assert isinstance(stage, _Entries)

@@ -93,7 +93,8 @@ class CallMemory:
         match region:
             case Region.ARENA:
                 assert self.arena is not None
-                base = typed(self.arena, index, view.value)
+                base = self.arena.view(view.dtype)
+                view = View(view.value, view.shape, view.strides, view.offset + index // base.itemsize)
             case Region.CONSTANT:
                 base = typed(self.constants, index, view.value)
             case Region.NUMBER:
