@@ -3,7 +3,9 @@ import random
 
 import pytest
 
-from lockstep.plan.allocator import Allocator, padded
+from lockstep.graph.signature import Binding
+from lockstep.graph.sizes import variable
+from lockstep.plan.allocator import Allocator, DeferredAllocator, padded
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -28,3 +30,15 @@ def test_neighbouring_gaps_join():
         arena.give_back(start, 1000)
     assert arena.take(3000) == 0
     assert arena.size == 4 * padded(1000)
+
+
+def test_shapes_that_differ_a_little_share_their_offsets():
+    arena, length = DeferredAllocator(), variable("length", 1500)
+    first, second = arena.take(64 * length), arena.take(8 * length)
+
+    def offsets(value):
+        return arena.offsets(Binding({"length": value}).size)
+
+    assert offsets(1500) is offsets(1600)
+    for value in (2, 1600, 2049, 100_000):
+        assert offsets(value)[str(second)] - offsets(value)[str(first)] >= 64 * value

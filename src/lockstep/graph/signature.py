@@ -72,12 +72,11 @@ class Binding:
     def size(self, size: int) -> int:
         if type(size) is not Size:
             return size
-        if size not in self._known:
+        if (found := self._known.get(size)) is None:
             is_known = self.has(sizes.measured(size))
-            self._known[size] = (
-                sizes.evaluate(size.terms, self.value) if is_known else self.size(sizes.upper_bound(size))
-            )
-        return self._known[size]
+            found = sizes.evaluate(size.terms, self.value) if is_known else self.size(sizes.upper_bound(size))
+            self._known[size] = found
+        return found
 
     def value(self, variable: Variable) -> int:
         found = self._scope.get(variable.source)

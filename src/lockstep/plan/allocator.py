@@ -5,15 +5,20 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections.abc import Callable
 
-from lockstep.graph.sizes import variable
+from lockstep.graph.sizes import Size, variable
 
 _ALIGNMENT = 64
 _PAGE = 4096
 _STAGGER = 3 * _ALIGNMENT  # so that buffers of one size don't all fall in the same cache sets
+_LARGEST_ROUNDED = 1 << 18
 
 
 def padded(size: int) -> int:
     return -(-max(size, 1) // _ALIGNMENT) * _ALIGNMENT + (_STAGGER if size >= _PAGE else 0)
+
+
+def _rounded(size: int) -> int:
+    return 1 << (size - 1).bit_length() if size < _LARGEST_ROUNDED else size
 
 
 class Allocator:
@@ -53,25 +58,39 @@ class Allocator:
 
 
 class DeferredAllocator:
-    """For sizes that vary. Each offset is a variable, which `offsets` finds for one call's sizes."""
+    """For sizes that vary. Each offset is a variable, which `offsets` finds for one call's sizes.
+
+    Ragged inputs give each call a new shape. Small blocks grow to powers of two, so that such calls share offsets.
+    """
 
     def __init__(self) -> None:
         self.size = variable("arena", 0)
         self._events: list[tuple[str, int]] = []  # a block is taken at its first mention, and given back at its second
+        self._varying: dict[int, None] = {}
+        self._latest: tuple[list[int] | None, dict[str, int]] = None, {}  # the varying sizes, and the offsets for them
 
     def take(self, size: int) -> int:
         name = f"block{len(self._events)}"
         self._events.append((name, size))
+        if type(size) is Size:
+            self._varying[size] = None
         return variable(name, 0)
 
     def give_back(self, start: int, size: int) -> None:
         self._events.append((str(start), size))
 
     def offsets(self, size_of: Callable[[int], int]) -> dict[str, int]:
+        sizes, (latest, found) = [_rounded(size_of(size)) for size in self._varying], self._latest
+        if sizes != latest:
+            found = self._place(dict(zip(self._varying, sizes, strict=True)))
+            self._latest = sizes, found
+        return found
+
+    def _place(self, sizes: dict[int, int]) -> dict[str, int]:
         arena, found = Allocator(), dict[str, int]()
         for name, size in self._events:
             if name in found:
-                arena.give_back(found[name], size_of(size))
+                arena.give_back(found[name], sizes.get(size, size))
             else:
-                found[name] = arena.take(size_of(size))
+                found[name] = arena.take(sizes.get(size, size))
         return found | {str(self.size): arena.size}

@@ -5,7 +5,9 @@ Each is a polynomial in the sizes and in further variables: an arena offset, or 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any
 
@@ -39,10 +41,15 @@ class Formulas:
     def measured_in(self, word: int) -> set[str]:
         return measured(word, *(argument for call in self.behind([word])._calls for argument in call))
 
+    @cached_property
+    def _remembered(self) -> Callable[..., Sequence[int]]:
+        """Where sizes vary independently, nearly every shape is new, but few of these calls are."""
+        return lru_cache(maxsize=4096)(operator.call)
+
     def at(self, binding: Binding) -> dict[str, int]:
         found: dict[str, int] = {}
-        for (function, *arguments), names in self._calls.items():
-            found.update(zip(names, function(*map(binding.size, arguments)), strict=True))
+        for call, names in self._calls.items():  # `size` passes the function through
+            found.update(zip(names, self._remembered(*map(binding.size, call)), strict=True))
         return found
 
 
@@ -62,7 +69,8 @@ class Words:
         self._places, self._starts = np.unique(places, return_index=True)
 
     def values(self, binding: Binding) -> np.ndarray:
-        return np.array([prod(map(binding.value, monomial)) for monomial in self._monomials], np.int64)
+        value = binding.value
+        return np.array([value(m[0]) if len(m) == 1 else prod(map(value, m)) for m in self._monomials], np.int64)
 
     def fill(self, array: np.ndarray, values: np.ndarray) -> None:
         """`array` started as a copy of `fixed`."""
