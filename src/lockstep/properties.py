@@ -56,7 +56,8 @@ SEES_ADDRESSES = Functions(
 CALLS_PYTHON = Functions("apply_ map_ map2_")
 CHANGES_THE_OBJECT = Functions("retain_grad as_subclass _make_subclass __new__ __init__")
 UNSEEN_BY_MODES = Functions("from_numpy frombuffer set_ as_subclass _make_subclass __new__ __init__")
-LEAVES_STRIDED_LAYOUT = Functions("to_sparse to_sparse_csr to_mkldnn sparse_coo_tensor")
+LEAVES_STRIDED_LAYOUT = Functions("to_sparse to_sparse_csr to_mkldnn")
+GIVES_SPARSE_PART = Functions("indices values _indices _values")
 CHANGES_METADATA = Functions("t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_ detach_ requires_grad_")
 # Their native code takes the value of a tensor that is given for a size, or for `alpha` or `value`.
 TAKES_SIZES = Functions(
@@ -130,6 +131,9 @@ ACTS_ON_EACH_PART = Operators(
 )
 # These can do so for both at once, on reals with a last dimension of two.
 ACTS_ON_PAIRS = Operators("add sub neg clone copy cat slice_backward select_backward", in_place=True)
+MAKES_SPARSE = Operators("_sparse_coo_tensor_with_dims_and_tensors")
+# With the elementwise operators, those that leave each element in its place.
+KEEPS_PLACES = Operators("alias detach clone _to_copy")
 # The result is contiguous, and a library can be told where to put it.
 MATRIX_PRODUCT = Operators("mm addmm bmm baddbmm")
 # With the elementwise operators, those whose meta kernels are known to agree with eager. Many don't: they give the

@@ -116,6 +116,20 @@ def bump_versions(tensors: list[torch.Tensor]) -> None:
     torch._C._increment_version(tensors)
 
 
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values of a COO tensor, coalesced or not. No dispatch mode sees this."""
+    with torch._C._DisableTorchDispatch():
+        return tensor._indices(), tensor._values()
+
+
+def sparse_from_parts(indices: torch.Tensor, values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """A COO tensor on the same memory, with nothing checked."""
+    return torch.sparse_coo_tensor(indices, values, shape, device=values.device, check_invariants=False)
+
+
+without_dispatch_modes = torch._C._DisableTorchDispatch
+
+
 def generator_address(generator: torch.Generator) -> int:
     return int(generator._cdata)  # type: ignore[attr-defined]
 

@@ -95,24 +95,6 @@ def test_lbfgs_calls_its_closure_many_times():
     assert jit.last.compilations or jit.warnings
 
 
-def test_sparse_adam_breaks_where_it_meets_sparse_gradients():
-    def scenario(jit):
-        table = nn.Embedding(5, 2, sparse=True)
-        optimizer = optim.SparseAdam(table.parameters())
-
-        def step(rows):
-            table(rows).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        g = jit(step)
-        for row in range(5):
-            g(torch.tensor([row, 1]))
-        return weights(table)
-
-    assert compare(scenario, graphs=None).last.breaks
-
-
 SCHEDULERS = {
     "LambdaLR": lambda o: schedulers.LambdaLR(o, lambda step: min(1.0, (step + 1) / 5) * 0.99**step),
     "MultiplicativeLR": lambda o: schedulers.MultiplicativeLR(o, lambda step: 0.9),

@@ -4,16 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from lockstep import torch_private
+from lockstep.errors import Unsupported
 from lockstep.graph import layout
 from lockstep.graph.ir import View
 from lockstep.graph.sizes import measured
+from lockstep.lower import sparse
 from lockstep.lower.pairs import Form, form_of, viewed
 from lockstep.lower.stand_ins import StandIns
+
+
+class SparseParts(NamedTuple):
+    """A sparse tensor, as in `sparse.Entries`, with the position of an earlier result for each dense one."""
+
+    shape: tuple[int, ...]
+    dense: tuple[int, ...] = ()  # the indices, the values, and perhaps which of those are present
+    coalesced: bool = False
+    terms: tuple[SparseParts, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +39,7 @@ class Result:
     leaf: bool = False  # requires grad and has no history
     spent: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # the inputs and results that a freed history leads to
     form: Form | None = None  # how it reads its base, if that is not as the reals that the graph has there
+    parts: SparseParts | None = None  # of a sparse tensor, which has no base
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +57,7 @@ class Interface:
             torch_private.bump_versions([bases[position] for position in self.bumped])
         made: list[Any] = []
         for result in self.results:
-            is_base = not (result.geometry or result.number or result.leaf or result.spent)
+            is_base = not (result.geometry or result.number or result.leaf or result.spent or result.parts)
             made.append(bases[result.base] if is_base else _make(result, bases, made))
         for position, grad in self.grads:
             bases[position].grad = None if grad is None else made[grad]
@@ -68,6 +80,11 @@ class Results:
 
     def position(self, escaping: torch.Tensor | View) -> int:
         """Where a tensor, or the view that holds a number, stands in `made`."""
+        if padding := sparse.padding_of(escaping):
+            raise Unsupported(sparse.COUNT_UNKNOWN, padding.where)
+        return self._position(escaping)
+
+    def _position(self, escaping: torch.Tensor | View) -> int:
         if id(escaping) not in self._positions:
             result = self._describe(escaping)
             self._positions[id(escaping)] = len(self.made)
@@ -83,6 +100,8 @@ class Results:
     def _describe(self, escaping: torch.Tensor | View) -> Result:
         if id(escaping) in self.inputs:
             return Result(self.inputs[id(escaping)])
+        if isinstance(escaping, torch.Tensor) and escaping.is_sparse:
+            return Result(-1, parts=self._parts(tuple(escaping.shape), sparse.entries_of(escaping)))
         view = escaping if isinstance(escaping, View) else self.stand_ins.place(escaping)
         form = None if isinstance(escaping, View) else form_of(escaping, view.dtype)
         geometry = (view.shape, view.strides, view.offset)
@@ -104,8 +123,27 @@ class Results:
         leaf = escaping.requires_grad and escaping.is_leaf
         return Result(base, None if is_base else geometry, own_version=own_version, leaf=leaf, form=form)
 
+    def _parts(self, shape: tuple[int, ...], entries: sparse.Entries) -> SparseParts:
+        if entries.terms:
+            return SparseParts(shape, terms=tuple(self._parts(shape, term) for term in entries.terms))
+        dense = [each for each in (entries.indices, entries.values, entries.present) if each is not None]
+        return SparseParts(shape, tuple(map(self._position, dense)), entries.coalesced)
+
+
+def _make_sparse(parts: SparseParts, made: Sequence[Any]) -> torch.Tensor:
+    if parts.terms:
+        return torch.add(*(_make_sparse(term, made) for term in parts.terms))
+    indices, values, *present = map(made.__getitem__, parts.dense)
+    if present:
+        kept = present[0].nonzero().view(-1)
+        indices, values = indices.index_select(1, kept), values.index_select(0, kept)
+    tensor = torch_private.sparse_from_parts(indices, values, parts.shape)
+    return tensor.coalesce() if parts.coalesced else tensor
+
 
 def _make(result: Result, bases: Sequence[torch.Tensor], made: Sequence[Any]) -> Any:
+    if result.parts:
+        return _make_sparse(result.parts, made)
     tensor = bases[result.base]
     if result.number:
         return tensor.item()

@@ -148,7 +148,7 @@ class PendingForward(PendingBackward):
         positions = {id(output): position for position, output in enumerate(outputs)}
         self.results = {history.edge_of(tensor): positions[id(tensor)] for tensor in live}
         escaping = [*rehearsal.inputs, *(output for output in outputs if isinstance(output, torch.Tensor))]
-        sharers = Counter(map(torch_private.storage_id, escaping))
+        sharers = Counter(torch_private.storage_id(tensor) for tensor in escaping if not tensor.is_sparse)
         for tensor in live:
             base = torch_private.base_of(tensor)
             shared = base is not None and base.requires_grad and sharers[torch_private.storage_id(base)] > 1

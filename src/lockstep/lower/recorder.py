@@ -13,7 +13,7 @@ from lockstep import properties, torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, paired, schema
 from lockstep.graph.ir import CPU, Op, Value, View, mapped
-from lockstep.lower import complex_formulas, foreach, pairs
+from lockstep.lower import complex_formulas, foreach, pairs, sparse
 from lockstep.lower.builder import GraphBuilder
 from lockstep.lower.draws import Draws
 from lockstep.lower.numbers import NumberNode, scalar_of
@@ -60,10 +60,14 @@ class GraphRecorder(torch_private.DispatchMode):
         self.builder = builder
         self.stand_ins = builder.stand_ins
         self.draws = Draws()
+        self.sparse = sparse.SparseOperators()
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         match _classify(op):
+            case kind if kind is not _Kind.COMPOSITE and self.sparse.takes(op, args, kwargs):
+                with self:
+                    return self.sparse.compute(op, args, kwargs, self.builder.where)
             case _Kind.COMPUTE:
                 calls = foreach.split(op, args, kwargs)
                 if calls is None:

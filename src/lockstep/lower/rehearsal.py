@@ -15,6 +15,7 @@ from lockstep import torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph.ir import NUMBER_DTYPES, Failure, Graph, Measure, Value, View
 from lockstep.graph.sizes import LEAST, hint, measured
+from lockstep.lower import sparse
 from lockstep.lower.builder import GraphBuilder
 from lockstep.lower.functions import Application
 from lockstep.lower.history import LoggingReplay
@@ -89,6 +90,7 @@ class Rehearsal(LoggingReplay):
         self.builder.where = node.where
         try:
             super().step(node)
+            self.recorder.sparse.check(node, self.values)
         except Unsupported as error:
             inner = error.where if isinstance(node, trace_ir.Call) and node.regions else None
             raise Unsupported(error.reason, inner or node.where) from error
@@ -185,7 +187,7 @@ class Rehearsal(LoggingReplay):
         self.pinned[var] = None
 
     def bind(self, template: Any, value: Any) -> None:
-        if isinstance(template, TensorVar) and template not in self.values:
+        if isinstance(template, TensorVar) and template not in self.values and not sparse.padding_of(value):
             _check_against_recording(template.type, self.stand_ins.type_of(value))
         super().bind(template, value)
 
@@ -201,6 +203,8 @@ class Rehearsal(LoggingReplay):
         return self._measured[node]
 
     def query(self, node: trace_ir.Query) -> Any:
+        if sparse.padding_of(tensor := self.values[node.tensor]):
+            return self.stand_ins.view(self.recorder.sparse.count(tensor, node.method))
         answer = super().query(node)
         return bool(answer) if type(node.result.example) is bool else answer
 

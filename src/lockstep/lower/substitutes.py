@@ -1,14 +1,17 @@
-"""Functions whose native code reads a tensor's data or exact sizes, rewritten to do the same on stand-ins."""
+"""Functions that lowering replaces, because their native code reads data or exact sizes, or so that they fuse."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from lockstep import torch_private
+from lockstep import properties, torch_private
 from lockstep.errors import Unsupported
+from lockstep.lower import bags, sparse
+from lockstep.trace.sparse import sparse_product, sum_bags
 
 
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
@@ -65,4 +68,8 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.istft: _istft,
     torch.prod: _prod,
     torch.Tensor.prod: _prod,
+    torch.embedding: sparse.embedding,
+    sum_bags: bags.sum_bags,
+    sparse_product: bags.sparse_product,
+    **{getattr(torch.Tensor, name): partial(sparse.part, name) for name in properties.GIVES_SPARSE_PART.names},
 }

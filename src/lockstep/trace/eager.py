@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lockstep import torch_private
+from lockstep import properties, torch_private
 from lockstep.errors import Misfit, Rerun
 from lockstep.trace.ir import Call, Handle, Number, NumberVar, TensorVar, Trace, mentioned, variables_in, walk
 from lockstep.trace.replay import Replay
@@ -55,8 +55,11 @@ def _tensors_in(template: Any) -> Iterator[TensorVar]:
 
 
 def _varying(trace: Trace) -> set[TensorVar]:
-    """The tensors whose shapes may follow those of the varying inputs."""
-    varying, any_vary = set(trace.varying), trace.varying or trace.measurements()
+    """The tensors whose shapes may follow those of the varying inputs, or a sparse tensor's number of entries."""
+    calls = (node for node in walk(trace.nodes) if isinstance(node, Call))
+    parts = [node.result for node in calls if getattr(node.target, "__name__", "") in properties.GIVES_SPARSE_PART]
+    varying = {*trace.varying, *_tensors_in(parts)}
+    any_vary = bool(varying or trace.measurements())
     regions = [region for node in walk(trace.nodes) if any_vary and isinstance(node, Call) for region in node.regions]
     varying.update(_tensors_in([region.parameters for region in regions]))
     for node in walk(trace.nodes) if any_vary else ():
@@ -120,6 +123,8 @@ class _UndoableReplay(Replay):
         super().bind(template, value)
 
     def _save(self, written: torch.Tensor) -> None:
+        if written.is_sparse:  # never an input
+            return
         for tensor in self.unsaved.pop(torch_private.storage_id(torch_private.unwrapped(written)), ()):
             version = None if tensor.is_inference() else torch_private.version_of(tensor)
             self.saved.append((tensor, _span(tensor).clone(), version))

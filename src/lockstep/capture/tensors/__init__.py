@@ -19,6 +19,7 @@ from lockstep.capture.tensors import (  # noqa: F401
     selection,
     shards,
     sizes,
+    sparse,
     transforms,
 )
 from lockstep.capture.tensors.recording import TensorRecording as TensorRecording

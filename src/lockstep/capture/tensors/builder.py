@@ -104,9 +104,8 @@ class TraceBuilder:
     def has_live_views(self, tensor: torch.Tensor) -> bool:
         """Whether the recorded code still holds a tensor that it made on the same memory."""
         made = (watcher() for key, watcher in self._watchers.items() if key in self.variables)
-        return any(
-            each is not None and torch_private.shares_storage(torch_private.unwrapped(each), tensor) for each in made
-        )
+        dense = (torch_private.unwrapped(each) for each in made if each is not None and not each.is_sparse)
+        return any(torch_private.shares_storage(each, tensor) for each in dense)
 
     def write_through_alias(self, var: TensorVar) -> None:
         """Make an input's variable stand for an alias of it, so that the program leaves the real history alone."""

@@ -61,6 +61,14 @@ class Inputs:
             self.earlier_nodes.add(tensor.grad_fn)
         return var
 
+    def sparse_field(self, tensor: torch.Tensor, name: str) -> Any:
+        """Read a field of a sparse tensor from outside, which is never an input. None for any other tensor."""
+        ref = self._guards.outside.get(id(tensor))
+        if ref is None or type(tensor) not in TENSORS or tensor.layout not in (torch.sparse_coo, torch.sparse_csr):
+            return None
+        self._guards.expect(Attribute(ref, "layout"), tensor.layout)
+        return self._guards.read(Attribute(ref, name), getattr(tensor, name))
+
     def rename(self, old: TensorVar, new: TensorVar) -> None:
         self.entries = [(tensor, new if var is old else var, leaf) for tensor, var, leaf in self.entries]
         self._versions[new] = self._versions.pop(old)

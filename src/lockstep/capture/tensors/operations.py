@@ -29,6 +29,7 @@ from lockstep.errors import describe_fault
 from lockstep.torch_private import is_ordinary_view
 from lockstep.trace import generators, tensor_state
 from lockstep.trace.numbers import takes_runtime_numbers
+from lockstep.trace.sparse import has_sparse_rows
 
 BY_IDENTITY.update((torch.dtype, torch.layout, torch.memory_format, torch.qscheme))
 BY_IDENTITY.update((torch_private.Operator, torch_private.OperatorPacket))
@@ -144,11 +145,15 @@ def filled(rec: TensorRecording, value: Any, dtype: torch.dtype, device: torch.d
     return record(rec, torch.Tensor.fill_, record(rec, torch.empty, (), dtype=dtype, device=device), value)
 
 
+def _is_traceable(tensor: torch.Tensor) -> bool:
+    return is_ordinary_view(torch_private.unwrapped(tensor)) or has_sparse_rows(tensor)
+
+
 def result_template(rec: TensorRecording, result: Any) -> Any:
     if result is None:
         return None
     if type(result) in TENSORS and (
-        rec.trace.knows(result) or (is_ordinary_view(torch_private.unwrapped(result)) and id(result) not in rec.outside)
+        rec.trace.knows(result) or (_is_traceable(result) and id(result) not in rec.outside)
     ):
         return rec.trace.result_variable(result)
     if isinstance(result, tuple | list):
@@ -261,7 +266,12 @@ FINDERS.append(lambda function: operation if is_operation(function) else None)
 
 
 def get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> Any:
-    name, var = descriptor.__name__, rec.trace.variable(tensor, for_values=False)
+    name = descriptor.__name__
+    if (name in properties.METADATA_FIELD or name == "shape") and (
+        read := rec.inputs.sparse_field(tensor, name)
+    ) is not None:
+        return read
+    var = rec.trace.variable(tensor, for_values=False)
     if name in properties.METADATA_FIELD or (name == "grad_fn" and tensor.is_leaf):
         return descriptor.__get__(tensor)
     if name == "shape":
@@ -286,7 +296,7 @@ def get_field(rec: TensorRecording, descriptor: Any, tensor: torch.Tensor) -> An
     rec.entry_grad(tensor)
     grad = tensor.grad
     if grad is not None and not rec.trace.knows(grad):
-        if not is_ordinary_view(torch_private.unwrapped(grad)):
+        if not _is_traceable(grad):
             raise Break("it reads a sparse gradient")
         rec.trace.add_call(tensor_state.get_attribute, (var, name), {}, rec.trace.result_variable(grad))
     return grad

@@ -34,6 +34,9 @@ def shape_of(rec: TensorRecording, tensor: torch.Tensor) -> torch.Size:
 
 @rule(torch.Tensor.size, torch.Tensor.stride)
 def _size_or_stride(rec: TensorRecording, method: Any, tensor: torch.Tensor, dim: Any = None) -> Any:
+    if method is torch.Tensor.size and (shape := rec.inputs.sparse_field(tensor, "shape")):
+        rec.native(method, tensor, pinned(rec, dim))
+        return shape if dim is None else rec.call(operator.getitem, (shape, dim))
     varies, dim = rec.trace.varies(tensor), pinned(rec, dim)
     answer = rec.native(method, tensor) if dim is None else rec.native(method, tensor, dim)
     if not varies:

@@ -53,7 +53,9 @@ def abilities() -> Abilities:
     """A 16-bit product stays a library call only where the CPU has instructions for it."""
     instructions = {torch.bfloat16: ("avx512bf16", "bf16"), torch.float16: ("avx512fp16", "fullfp16")}
     widened = tuple(dtype for dtype, features in instructions.items() if not jit.host().has(*features))
-    return Abilities(True, widened, rounds_scalars=True, writes_parts=True, largest_rewrite=_LARGEST_REWRITE)
+    return Abilities(
+        True, widened, rounds_scalars=True, writes_parts=True, searches=True, largest_rewrite=_LARGEST_REWRITE
+    )
 
 
 def compile_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, CompiledKernel]:

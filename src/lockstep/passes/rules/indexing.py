@@ -10,6 +10,7 @@ import torch
 
 from lockstep.graph import layout
 from lockstep.graph.ir import View
+from lockstep.graph.sizes import Size
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.pointwise import clamp, converted, sigmoid
 from lockstep.passes.rules.registry import rule
@@ -64,6 +65,29 @@ def _index_select(out: Emitter, x: Term, dim: int, index: Term) -> Term:
 @rule("gather")
 def _gather(out: Emitter, x: Term, dim: int, index: Term, sparse_grad: bool = False) -> Term:
     return gather(*along(out, x.view, dim, index))
+
+
+@rule("searchsorted.Tensor")
+def _search_sorted(out: Emitter, bounds: Term, x: Term, right: bool = False, **options: object) -> Term:
+    """A binary search with its steps written out. It counts the bounds that come before each element."""
+    count = bounds.shape[0]
+    if bounds.ndim != 1 or type(count) is Size or {bounds.dtype, x.dtype} != {torch.int64}:
+        raise Decline
+    if options.get("side") or options.get("sorter") or not out.abilities.searches:
+        raise Decline
+    if count > 1:
+        earlier, later = (Term.of(narrow(bounds.view, 0, start, count - 1)) for start in (0, 1))
+        out.require(earlier <= later, "a sequence is not sorted")
+    found = constant(0, torch.int64, x.shape)
+    while count:
+        step = max(count // 2, 1)
+        bound = gather(
+            View(bounds.view.value, x.shape, (0,) * x.ndim, bounds.view.offset),
+            (found + (step - 1)) * bounds.view.strides[0],
+        )
+        found = Term.of(out.store(found + (bound <= x if right else bound < x).to(torch.int64) * step))
+        count -= step
+    return found
 
 
 def _remapped(view: View, shape: Sequence[int], sources: dict[int, Term]) -> tuple[View, Term]:
