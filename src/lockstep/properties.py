@@ -59,6 +59,8 @@ UNSEEN_BY_MODES = Functions("from_numpy frombuffer set_ as_subclass _make_subcla
 LEAVES_STRIDED_LAYOUT = Functions("to_sparse to_sparse_csr to_mkldnn")
 GIVES_SPARSE_PART = Functions("indices values _indices _values")
 CHANGES_METADATA = Functions("t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_ detach_ requires_grad_")
+# Whether these make a new tensor depends on sizes and strides.
+MAY_RETURN_ITS_INPUT = Functions("contiguous reshape reshape_as view unflatten flatten ravel to sum_to_size")
 # Their native code takes the value of a tensor that is given for a size, or for `alpha` or `value`.
 TAKES_SIZES = Functions(
     "view reshape expand repeat tile narrow select split split_with_sizes chunk unflatten topk roll pad",
@@ -110,6 +112,9 @@ DRAWS_WITHOUT_READING = Operators(
     "rand rand_like randn randn_like randint randint_like.low_dtype randperm normal.float_float",
     "lockstep::random_state*",
 )
+# Which numbers these draw depends on whether the tensor that they fill has gaps.
+FILLS_BY_LAYOUT = Operators("normal_ exponential_")
+PUTS_AT_INDICES = Operators("index_put index_put_ _index_put_impl_ _unsafe_index_put")
 MAKES_CONSTANT = Operators("lift_fresh lift_fresh_copy")
 COLLECTIVE = Operators("c10d::* _c10d_functional*")
 # Like the operators that are marked as views, these need no data.

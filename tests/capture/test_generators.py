@@ -35,6 +35,8 @@ def fresh(h, generator, step):
 NOISES = {
     "factories": lambda h, g, _: torch.randn(h.shape, generator=g) * torch.randint(1, 9, (len(h), 1), generator=g),
     "in place": lambda h, g, _: torch.empty_like(h).bernoulli_(0.5, generator=g).uniform_(generator=g),
+    "with gaps": lambda h, g, _: torch.ones_like(h)[:, :5].normal_(generator=g)[:, :1],
+    "exponential": lambda h, g, _: torch.empty_like(h).exponential_(generator=g),
     "a mask": lambda h, g, _: torch.empty_like(h).bernoulli_(0.5, generator=g),
     "by values": lambda h, g, _: torch.multinomial(h.detach().softmax(1), 1, generator=g),
     "an order": lambda h, g, _: h[torch.randperm(len(h), generator=g)],

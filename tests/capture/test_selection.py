@@ -5,6 +5,7 @@ import torch
 from capture.backward_harness import compare_training, mlp, places
 from capture.harness import compare, weights
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import lockstep
 
@@ -175,3 +176,59 @@ def test_a_profile_has_the_true_sizes():
         got = f(x, weight, mask := with_trues(7))
     torch.testing.assert_close(got, x[mask] @ weight)
     assert "lockstep::partition" in {event.name for event in profile.events()}
+
+
+def put(x, mask, other):
+    z = x.clone()
+    z[mask] = x[other]
+    return z
+
+
+def written_through(alias):
+    def function(x, mask, other):
+        alias(selected := x[mask]).mul_(2)
+        return selected.sum(0)
+
+    return function
+
+
+EDGES = {
+    "counts that agreed": put,
+    "a negative size": lambda x, mask, _: torch.zeros(len(x[mask]) - 1).sum() + x.sum(),
+    "a backward range": lambda x, mask, _: torch.arange(2, len(x[mask])).sum(),
+    "contiguous": written_through(lambda s: s.t().contiguous()),
+    "reshape": written_through(lambda s: s[:, :2].reshape(-1)),
+    "sum_to_size": lambda x, mask, _: ((s := x[mask]).sum_to_size(1, 3).sum(), s * 2),
+    "an inferred size": lambda x, mask, _: x[mask].view(len(x[mask]), -1).sum(0),
+    "a deviation": lambda x, mask, _: torch.autograd.grad(x.requires_grad_()[mask].std(0).sum(), x),
+    "weights": lambda x, mask, _: mask.long()[mask].bincount(x[mask, 0], 3),
+    "iteration": lambda x, mask, _: sum(x[mask].unbind(), x[0]),
+    "one label": lambda x, mask, _: F.cross_entropy(x[mask], torch.tensor([1])),
+}
+
+
+@pytest.mark.filterwarnings("ignore:std")
+@pytest.mark.parametrize("first", (1, 4))
+@pytest.mark.parametrize("name", EDGES)
+def test_counts_at_which_eager_does_something_else(name, first):
+    def scenario(jit):
+        f, results = jit(EDGES[name]), []
+        for count, other in (*[(first, first)] * 3, (5, 5), (4, 1), (1, 1), (0, 0), (2, 3), (first, first)):
+            try:
+                results.append(f(torch.randn(12, 3), with_trues(count), with_trues(other)))
+            except (RuntimeError, ValueError) as error:
+                results.append(str(error))
+        return results
+
+    jit = compare(scenario, backend="fuse", graphs=None)
+    mostly_raises = (name, first) in (("a backward range", 1), ("one label", 4))
+    assert mostly_raises or any(each.compiled for each in jit.history)
+
+
+@pytest.mark.parametrize("select", (lambda h: h[h > 0], lambda h: h.masked_select(h > 0)))
+@pytest.mark.parametrize("outside", (False, True))
+def test_inside_a_checkpoint(select, outside):
+    def loss(model, h, mask):
+        return checkpoint(lambda h: select(model(h)).exp().sum() / 100, h, use_reentrant=False)
+
+    assert any(each.compiled for each in compare(trained(loss, outside), backend="fuse", graphs=None).history)

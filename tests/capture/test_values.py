@@ -333,6 +333,7 @@ SLICES = {
     "shifted": lambda x: x[:, 1:],
     "cut short": lambda x: x[:, :-2, 1:],
     "a column": lambda x: x[:, -1],
+    "a transposed start": lambda x: x[:, :4, 0].t(),
     "one feature": lambda x: x[..., 0],
     "transposed": lambda x: x[:, 1:].transpose(0, 1),
 }

@@ -9,7 +9,7 @@ from math import prod
 import torch
 
 from lockstep.graph.ir import CPU, Value, View
-from lockstep.graph.sizes import always_below, hint, quotient
+from lockstep.graph.sizes import Size, Undecided, always_below, hint, quotient
 
 Ints = tuple[int, ...]
 
@@ -92,6 +92,9 @@ def _covers(size: int, shape: Ints, strides: Ints, offset: int) -> bool:
 
 def expand(view: View, shape: Sequence[int]) -> View:
     extra = len(shape) - len(view.shape)
+    for size, wanted in zip(view.shape, shape[extra:], strict=False):
+        if size not in (1, wanted) and Size in (type(size), type(wanted)):
+            raise Undecided(f"{size} may differ from {wanted}")
     kept = [0 if size == 1 else stride for size, stride in zip(view.shape, view.strides, strict=True)]
     return View(view.value, tuple(shape), (0,) * extra + tuple(kept), view.offset)
 

@@ -86,6 +86,9 @@ def _special_kernel(node: Op, /, *args: Any, **kwargs: Any) -> Any:
             return node.op(*args, **kwargs)
     if node.op in properties.PASSES_SEEDS:
         return randomness.call_with_seeds(node.op, list(args), kwargs)
+    if node.op in properties.FILLS_BY_LAYOUT and args[0].stride() != node.args[0].strides:
+        spaced = args[0].new_empty_strided(node.args[0].shape, node.args[0].strides)
+        return args[0].copy_(paired.function(node.op)(spaced.copy_(args[0]), *args[1:], **kwargs))
     returned = paired.function(node.op)(*args, **kwargs)
     if is_foreign(node):
         return mapped(returned, lambda item: item.clone() if torch.is_tensor(item) else item)

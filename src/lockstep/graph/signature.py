@@ -47,7 +47,7 @@ class Signature:
         symbols |= {name: layout.gaps(*each).get(dim, 0) + 1 for pattern, each in given for dim, name in pattern.gaps}
         binding = Binding(symbols)
         for guard in self.guards:
-            if names_in(guard).isdisjoint(self.measured) and not binding.evaluate(guard):
+            if names_in(guard).isdisjoint(self.measured) and not binding.holds(guard):
                 raise Misfit(f"the sizes {[tuple(shape) for shape, _ in geometry]} don't satisfy {guard}")
         for pattern, (shape, strides) in given:
             wanted_shape, wanted_strides = (tuple(map(binding.size, each)) for each in (pattern.shape, pattern.strides))
@@ -68,6 +68,12 @@ class Binding:
 
     def evaluate(self, source: str) -> Any:
         return eval(_compiled(source), self._scope)
+
+    def holds(self, guard: str) -> bool:
+        try:
+            return bool(self.evaluate(guard))
+        except ArithmeticError:
+            return False
 
     def size(self, size: int) -> int:
         if type(size) is not Size:

@@ -52,7 +52,7 @@ def lower_symbolically(trace: Trace) -> Lowered:
             lowered = _lower_with_symbols(trace, stand_ins)
             if not (special := stand_ins.contradicted()):
                 return lowered
-        except Unsupported:
+        except (Unsupported, ValueError, IndexError):  # as from a call that was given a larger size than it had
             if (special := {node.result for node in measurements if node.result.example < LEAST}) <= fixed:
                 raise
         if special <= fixed:

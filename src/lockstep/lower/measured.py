@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +34,7 @@ class MeasuredStandIns(SymbolicStandIns):
         self._bounds: dict[str, int] = {}
         self._conditions: dict[str, None] = {}
         self._known: set[str] = set()
+        self._copies_only_if_needed = False  # of the call that is being made
         self._extents: set[Any] = set()  # the formulas of dimensions that depend on data
 
     def restart(self) -> None:
@@ -68,7 +70,10 @@ class MeasuredStandIns(SymbolicStandIns):
         return not names_in(source).isdisjoint(self.names.values())
 
     def shape(self, numbers: Sequence[Any]) -> tuple[int, ...]:
-        self._extents.update(self.shapes.formula(each) for each in numbers if sizes.measured(self.size(each)))
+        for number in numbers:
+            if sizes.measured(size := self.size(number)) and str(size) not in self._bounds:
+                self._extents.add(self.shapes.formula(number))
+                self.assume(f"{size} >= 0")
         return super().shape(numbers)
 
     def is_needed(self, guard: Any) -> bool:
@@ -91,8 +96,17 @@ class MeasuredStandIns(SymbolicStandIns):
         signature = self.signature()
         recorded: Any = {name: var.example for var, name in self.names.items()}
         binding: Binding = signature.bind(signature.example).with_symbols(recorded)
-        broken = {name for guard in signature.guards if not binding.evaluate(guard) for name in names_in(guard)}
+        broken = {name for guard in signature.guards if not binding.holds(guard) for name in names_in(guard)}
         return {var for var, name in self.names.items() if name in broken}
+
+    def calling(self, target: Any, args: Callable[[], Any]) -> AbstractContextManager[Any]:
+        """`x.contiguous()` may be `x` itself where a size is 1, and `x.view(n, -1)` raises where `n` is 0."""
+        self._copies_only_if_needed = getattr(target, "__name__", "") in properties.MAY_RETURN_ITS_INPUT
+        given = schema.flatten(args()) if self._copies_only_if_needed else []
+        if any(type(each) is int and each == -1 for each in given):
+            for size in filter(sizes.measured, map(self.size, given)):
+                self.assume(f"{size} != 0")
+        return super().calling(target, args)
 
     def run_view(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
         if op.is_view or torch.Tag.inplace_view in op.tags:
@@ -102,6 +116,9 @@ class MeasuredStandIns(SymbolicStandIns):
     def outcome(self, op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Outcome:
         views = [each for each in operands((args, tuple(kwargs.values()))) if type(each) is View]
         self._exclude_special_cases(op, args, kwargs, [view.shape for view in views])
+        if self._copies_only_if_needed and schema.name_of(op) in ("clone", "sum"):
+            for size in filter(sizes.measured, views[0].shape):
+                self.assume(f"{size} != 1")
         return super().outcome(op, args, kwargs)
 
     def _exclude_special_cases(self, op: Operator, args: Any, kwargs: Any, shapes: list[tuple[int, ...]]) -> None:

@@ -122,7 +122,7 @@ def _run(op: Operator, args: Any, kwargs: Mapping[str, Any], on_meta: bool, devi
         if type(part) is View:
             given.append(blanks.zeros(part.shape, part.strides, part.dtype, _META if on_meta else part.value.device))
             return given[-1]
-        return NUMBER_EXAMPLES[part.value.dtype] if type(part) is Scalar else generators.realised(part)
+        return NUMBER_EXAMPLES[part.value.dtype] if type(part) is Scalar else generators.left_out(part)
 
     def meta_of(tensor: torch.Tensor) -> TensorMeta:
         require_plain(tensor.dtype, tensor.layout)

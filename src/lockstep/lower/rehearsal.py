@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.errors import Unsupported
+from lockstep.errors import Rerun, Unsupported
 from lockstep.graph.ir import NUMBER_DTYPES, Failure, Graph, Measure, Value, View
 from lockstep.graph.sizes import LEAST, hint, measured
 from lockstep.lower import sparse
@@ -94,6 +94,8 @@ class Rehearsal(LoggingReplay):
         except Unsupported as error:
             inner = error.where if isinstance(node, trace_ir.Call) and node.regions else None
             raise Unsupported(error.reason, inner or node.where) from error
+        except Rerun as error:
+            raise Unsupported(str(error), node.where) from error
 
     def run_region(self, callback: trace_ir.Callback, *args: Any) -> Any:
         where = self.builder.where
@@ -139,7 +141,7 @@ class Rehearsal(LoggingReplay):
         self._refuse_absolute_offsets(node)
         self._takes_numbers = takes_runtime_numbers(node.target)
         try:
-            with self.stand_ins.calling(node.target):
+            with self.stand_ins.calling(node.target, lambda: self.resolve(node.args)):
                 substitute = SUBSTITUTES.get(node.target)
                 return super().call(replace(node, target=substitute) if substitute else node)
         except (RuntimeError, TypeError) as error:

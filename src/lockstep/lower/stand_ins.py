@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -85,7 +85,7 @@ class StandIns:
         """What has been assumed of sizes so far, as Python conditions."""
         return ()
 
-    def calling(self, target: Any) -> AbstractContextManager[Any]:
+    def calling(self, target: Any, args: Callable[[], Any]) -> AbstractContextManager[Any]:
         """The context for one of the trace's calls."""
         return nullcontext()
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any
 
 import torch
 
-from lockstep import torch_private
+from lockstep import properties, torch_private
 from lockstep.errors import Unsupported
 from lockstep.graph import layout, schema, sizes
 from lockstep.graph.ir import Scalar, View, mapped
@@ -143,7 +143,7 @@ class SymbolicStandIns(StandIns):
         with self.shapes.faking():
             return torch.empty_strided(shape, strides, dtype=dtype, device=view.value.device)
 
-    def calling(self, target: Any) -> AbstractContextManager[Any]:
+    def calling(self, target: Any, args: Callable[[], Any]) -> AbstractContextManager[Any]:
         uses_matmul = self._matmul_fixes_sizes and getattr(target, "__name__", "") in _CALLING_MATMUL
         return torch_private.python_matmul() if uses_matmul else nullcontext()
 
@@ -172,7 +172,7 @@ class SymbolicStandIns(StandIns):
         def fake(part: Any) -> Any:
             if type(part) is Scalar:
                 return NUMBER_EXAMPLES[part.value.dtype]
-            return self._empty(part, part.dtype) if type(part) is View else generators.realised(self._symbolic(part))
+            return self._empty(part, part.dtype) if type(part) is View else generators.left_out(self._symbolic(part))
 
         def formulas(expected: Any, found: Any) -> Any:
             if type(expected) in (list, tuple):
@@ -185,6 +185,10 @@ class SymbolicStandIns(StandIns):
             return TensorMeta(shape, _strides_like(shape, strides, expected), expected.dtype, expected.device)
 
         args, kwargs = mapped(args, fake), {name: mapped(part, fake) for name, part in kwargs.items()}
+        if op in properties.PUTS_AT_INDICES and all(each is None or each.dtype is not torch.bool for each in args[1]):
+            selected, values = self.run_view(torch.ops.aten.index.Tensor, args[:2], {}), args[2]
+            for ours, theirs in zip(values.shape[::-1], selected.shape[::-1], strict=False):
+                bool(ours == 1 or ours == theirs)  # asking guards it, which the fake kernel leaves out
         returned = self.run_view(*_without_generator(op, args, kwargs))
         written = tuple(map(formulas, outcome.written, schema.written_arguments(op, args, kwargs)))
         return Outcome(formulas(outcome.returned, returned), written)

@@ -48,7 +48,7 @@ class Patch(NamedTuple):
 
     def values(self, binding: Binding) -> np.ndarray:
         for guard in self.guards:
-            if not binding.evaluate(guard):
+            if not binding.holds(guard):
                 raise Misfit(f"the size that {self.node.where} finds doesn't satisfy {guard}", self.node.where)
         binding = binding.with_symbols(self.formulas.at(binding))
         return np.array([binding.size(word) for word in self.words], np.int64)

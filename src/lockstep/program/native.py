@@ -129,7 +129,7 @@ class _Code(PlannedGraph):
         if self._strict or not self._verified:
             verify_plan(self.graph, self.plan, binding.size)
             self._verified = True
-        if self._strict and not self.patches:
+        if self._strict and not self.patches and binding.has(getattr(self.lowered.signature, "measured", ())):
             verify_launches(self.graph, binding.size)
         return binding
 

@@ -26,6 +26,11 @@ def realised(argument: Any) -> Any:
     return _thread.generator if type(argument) is str and argument == OWN else argument
 
 
+def left_out(argument: Any) -> Any:
+    """For a call on tensors with no data, which doesn't always accept a generator."""
+    return None if realised(argument) is not argument else argument
+
+
 def _generator(own: bool) -> torch.Generator:
     return _thread.generator if own else torch.default_generator
 

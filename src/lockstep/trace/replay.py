@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from lockstep import torch_private
+from lockstep import properties, torch_private
 from lockstep.errors import Rerun
 from lockstep.trace import callbacks, generators
 from lockstep.trace.ir import (
@@ -140,6 +140,13 @@ class Replay:
                 result, stopped = None, True
             if stopped is not node.stopped or self._regions:
                 raise RuntimeError("torch did not run the Python that it ran in the recording")
+            was_its_input = type(node.result) is TensorVar and node.args and node.args[0] is node.result
+            if (
+                was_its_input
+                and result is not self.values[node.result]
+                and node.target.__name__ in properties.MAY_RETURN_ITS_INPUT
+            ):
+                raise Rerun(f"{node.target.__name__}() at {node.where} gave a new tensor this time")
             self.bind(node.result, result)
         finally:
             self._regions = outer

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -17,6 +16,7 @@ from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.script import Script
 from lockstep.capture.segment import BreakInfo
 from lockstep.errors import Location, Unsupported, describe_fault
+from lockstep.graph.layout import gaps
 from lockstep.torch_private import is_ordinary
 from lockstep.trace.eager import EagerProgram
 from lockstep.trace.ir import Backend, Call, Check, NumberVar, Program, TensorType, Trace, walk
@@ -82,15 +82,15 @@ class InputGuard:
         for ref, (kind, _, dims), tensor in zip(self.refs, self.expected, tensors, strict=True):
             comparable = type(tensor) is torch.Tensor and is_ordinary(tensor) and tensor.ndim == len(kind.shape)
             changed = set(_resized(kind, tensor.shape)).difference(dims) if comparable else set()
-            if changed or (comparable and not dims and _is_column_of_another_length(kind, tensor)):
+            if changed or (comparable and not dims and _is_slice_of_another_length(kind, tensor)):
                 hints += [Hint(Kind.DYNAMIC_SHAPES), *(dynamic_dim(ref, dim) for dim in (0, *changed))]
         return hints
 
 
-def _is_column_of_another_length(kind: TensorType, tensor: torch.Tensor) -> bool:
+def _is_slice_of_another_length(kind: TensorType, tensor: torch.Tensor) -> bool:
     """`x[:, 0]` keeps its shape while the length of `x` changes. Only an input that varies may have other strides."""
-    strides = {*kind.strides[:1], *tensor.stride()[:1]}
-    return len(strides) == 2 and min(strides) > math.prod(kind.shape[1:])
+    both = kind.strides, tensor.stride()
+    return both[0] != both[1] and all(max(gaps(kind.shape, each).values(), default=0) > 0 for each in both)
 
 
 def _resized(kind: TensorType, shape: Sequence[int]) -> list[int]:

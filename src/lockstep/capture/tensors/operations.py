@@ -189,10 +189,10 @@ def operation(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any)
         raise Break(f"{name}() changes more than the values of a tensor from outside")
     # C++ would take these tensors' values unseen.
     if name in ("__getitem__", "__setitem__"):
-        args = (args[0], _as_numbers(rec, args[1]), *args[2:])
+        args = (args[0], as_numbers(rec, args[1]), *args[2:])
     elif name in properties.FACTORY or name in properties.TAKES_SIZES:
         kept = name in properties.TAKES_SIZES
-        args = (*args[:kept], *_as_numbers(rec, args[kept:]))
+        args = (*args[:kept], *as_numbers(rec, args[kept:]))
     elif name in properties.TAKES_SCALARS:
         kwargs |= {key: rec.trace.item(kwargs[key]) for key in ("alpha", "value") if type(kwargs.get(key)) in TENSORS}
     elif name in properties.FUSED_OPTIMIZER and type(kwargs.get("lr")) is float and rec.symbols.varying(kwargs["lr"]):
@@ -235,13 +235,13 @@ def _refusal(rec: TensorRecording, name: str, args: tuple[Any, ...], kwargs: dic
     return None
 
 
-def _as_numbers(rec: TensorRecording, value: Any) -> Any:
+def as_numbers(rec: TensorRecording, value: Any) -> Any:
     if type(value) is tuple:
-        return tuple([_as_numbers(rec, part) for part in value])
+        return tuple([as_numbers(rec, part) for part in value])
     if type(value) is list:
-        return [_as_numbers(rec, part) for part in items_of(rec, value)]
+        return [as_numbers(rec, part) for part in items_of(rec, value)]
     if type(value) is slice:
-        return slice(*(_as_numbers(rec, rec.call(getattr, (value, part))) for part in ("start", "stop", "step")))
+        return slice(*(as_numbers(rec, rec.call(getattr, (value, part))) for part in ("start", "stop", "step")))
     if type(value) in TENSORS and not value.ndim and value.dtype not in (torch.bool, torch.uint8):
         return rec.trace.item(value)
     return value

@@ -13,15 +13,17 @@ import torch
 
 from lockstep import torch_private
 from lockstep.capture.contents import items_of
+from lockstep.capture.policy import Kind
 from lockstep.capture.pure import derive, pinned
 from lockstep.capture.registry import Break, Rule, rule
 from lockstep.capture.tensors import numbers
 from lockstep.capture.tensors import selection_prelude as prelude
 from lockstep.capture.tensors.inputs import TENSORS
-from lockstep.capture.tensors.operations import operation, record
+from lockstep.capture.tensors.operations import as_numbers, operation, record, record_as, result_template, template
 from lockstep.capture.tensors.recording import TensorRecording
 from lockstep.capture.tensors.sizes import count_elements, shape_of
 from lockstep.capture.values import TRUSTED
+from lockstep.trace.numbers import takes_runtime_numbers
 
 TRUSTED.add(id(vars(prelude)))
 
@@ -56,8 +58,15 @@ def _index(rec: TensorRecording, method: Any, tensor: torch.Tensor, index: Any, 
         expanded: list[Any] = []
         for part in parts:
             expanded += record(rec, torch.unbind, _positions(rec, None, part), 1) if _is_mask(part) else [part]
-        index = tuple(expanded)
+        return _record_as_positions(rec, method, (tensor, index, *value), tuple(expanded))
     return operation(rec, method, tensor, index, *value)
+
+
+def _record_as_positions(rec: TensorRecording, method: Any, args: tuple[Any, ...], index: tuple[Any, ...]) -> Any:
+    """The call itself is given the masks, so that autograd saves what it saves in eager."""
+    rec.attempt.break_if_hinted(Kind.UNTRACEABLE_CALL, method.__name__)
+    traced = template(rec, (args[0], as_numbers(rec, index), *args[2:]), takes_runtime_numbers(method))
+    return record_as(rec, method, args, traced, result_template, method.__name__)
 
 
 def _fit(rec: TensorRecording, tensor: torch.Tensor, parts: tuple[Any, ...]) -> bool:
@@ -82,8 +91,14 @@ def _written_as(replacement: Callable[..., Any], suits: Callable[..., bool]) -> 
 
     def handler(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         tensors = [each for each in (*args, *kwargs.values()) if rec.is_tensor(each)]
-        try:
-            fits = suits(*args, **kwargs) and all(map(rec.trace.may_measure, tensors)) and bool(tensors)
+        try:  # a checkpoint must save what eager saves, since its function may be run again natively
+            saves_otherwise = rec.attempt.scopes and not all(map(_is_constant, tensors))
+            fits = (
+                suits(*args, **kwargs)
+                and not saves_otherwise
+                and all(map(rec.trace.may_measure, tensors))
+                and bool(tensors)
+            )
             with torch.no_grad():
                 fits = fits and function(*args, **kwargs) is not None
         except Break:

@@ -38,7 +38,7 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     input = input.long()
     bins = minlength if (input < minlength).all() else measure(input.max() + 1)
-    if weights is None:
+    if weights is None or not len(input):  # eager ignores the weights' dtype then
         weights = torch.ones_like(input)
     elif weights.dtype is not torch.float32:
         weights = weights.double()
