@@ -19,6 +19,8 @@ from lockstep.lower.symbolic import SymbolicStandIns
 from lockstep.torch_private import Operator
 from lockstep.trace.ir import NumberVar, Trace
 
+_COMPARISONS = {"bool": "{} != 0", "eq": "{} == {}", "ne": "{} != {}"}
+_COMPARISONS |= {"lt": "{} < {}", "le": "{} <= {}", "gt": "{} > {}", "ge": "{} >= {}"}
 _WHOLE = 1 << 62  # a slice that ends beyond this has no end
 
 
@@ -55,6 +57,20 @@ class MeasuredStandIns(SymbolicStandIns):
 
     def assume(self, condition: str) -> None:
         self._conditions[condition] = None
+
+    def vouches_for(self, op: str, args: list[Any], recorded: Any) -> bool:
+        """PyTorch would decide a comparison as if each measured size were at least 2."""
+        sources = [self.shapes.source(self.shapes.formula(a)) if type(a) is torch.SymInt else repr(a) for a in args]
+        about_data = [source for arg, source in zip(args, sources, strict=True) if self._is_measured(arg)]
+        if about_data and type(recorded) is bool and op in _COMPARISONS:
+            self.assume(f"({_COMPARISONS[op].format(*(f'({each})' for each in sources))}) is {recorded}")
+            return True
+        for source in about_data if op not in ("add", "sub", "mul", "neg", "int") else ():
+            self.assume(f"{source} >= {sizes.LEAST}")
+        return False
+
+    def _is_measured(self, number: Any) -> bool:
+        return type(number) is torch.SymInt and self._is_about_data(self.shapes.source(self.shapes.formula(number)))
 
     def _variable(self, formula: Any) -> int:
         name = self.shapes.source(formula)

@@ -14,7 +14,7 @@ import torch
 from lockstep import torch_private
 from lockstep.errors import Rerun, Unsupported
 from lockstep.graph.ir import NUMBER_DTYPES, Failure, Graph, Measure, Value, View
-from lockstep.graph.sizes import LEAST, hint, measured
+from lockstep.graph.sizes import hint, measured
 from lockstep.lower import sparse
 from lockstep.lower.builder import GraphBuilder
 from lockstep.lower.functions import Application
@@ -35,8 +35,6 @@ _KEEPING_FORMULAS: dict[str, Any] = {
     "min": torch.sym_min,
     "max": torch.sym_max,
 }
-_COMPARISONS = {"bool": "{} != 0", "eq": "{} == {}", "ne": "{} != {}"}
-_COMPARISONS |= {"lt": "{} < {}", "le": "{} <= {}", "gt": "{} > {}", "ge": "{} >= {}"}
 
 
 @contextmanager
@@ -229,14 +227,9 @@ class Rehearsal(LoggingReplay):
             raise Unsupported(f"lowering gives {value} where eager gave {node.number.example}")
 
     def _on_sizes(self, op: str, args: list[Any], recorded: Any = None) -> Any:
-        """A comparison is decided now, and guarded. PyTorch would take a measured size to be at least 2."""
-        sizes = [self.stand_ins.size(arg) if type(arg) is torch.SymInt else arg for arg in args]
-        if measured(*sizes) and type(recorded) is bool and op in _COMPARISONS:
-            self.stand_ins.assume(f"({_COMPARISONS[op].format(*sizes)}) is {recorded}")
+        """A comparison is decided now, and guarded."""
+        if self.stand_ins.vouches_for(op, args, recorded):
             return recorded
-        if measured(*sizes) and op not in ("add", "sub", "mul", "neg", "int"):
-            for size in filter(measured, sizes):
-                self.stand_ins.assume(f"{size} >= {LEAST}")
         result = _KEEPING_FORMULAS.get(op, OPERATORS[op])(*args)
         return bool(result) if isinstance(result, torch.SymBool) else result
 

@@ -77,9 +77,9 @@ class StandIns:
         """What to use for a size that depends on data, and the names that its value is to be given."""
         raise Unsupported("the size of a result depends on the data")
 
-    def assume(self, condition: str) -> None:
-        """Add a guard on measured sizes."""
-        raise NotImplementedError
+    def vouches_for(self, op: str, args: list[Any], recorded: Any) -> bool:
+        """Whether arithmetic on sizes has been guarded to give what it gave in the recording."""
+        return False
 
     def assumptions(self) -> tuple[str, ...]:
         """What has been assumed of sizes so far, as Python conditions."""

@@ -156,6 +156,8 @@ class NativeProgram:
         }
         late = [Late(binding, t.measured, partial(t.at, values=values)) if t.measured else None for t in code.late]
         *self._late_stages, self._late_interface = late or [None]
+        names = [name for node in code.patches for name in node.names]
+        self._verified = is_strict() and Late(binding, names, lambda known: verify_launches(code.graph, known.size))
         self._bump = code.bump
         self._bases = Bases(inputs, code.written, outputs, pools)
         self._sizes = code.table.values(binding)
@@ -203,8 +205,8 @@ class NativeProgram:
                 self._measure(call, stage)
             else:
                 call.run(late.at(call.measured) if late else stage)
-        if is_strict():
-            verify_launches(self.graph, self._binding.with_symbols(call.measured).size)
+        if self._verified:
+            self._verified.at(call.measured)
 
     def _measure(self, call: _Call, node: Measure) -> None:
         count, (places, values) = call.read(node.count), self._patches[node]
