@@ -57,6 +57,14 @@ class Signature:
         return binding
 
 
+class Batch:
+    """Sizes that a binding works out together, which is several times quicker."""
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self.sizes = list(sizes)
+        self.source = repr(self.sizes)
+
+
 class Binding:
     """The value of each size in one call. A size that has not been measured yet is taken at its upper bound."""
 
@@ -83,6 +91,12 @@ class Binding:
             found = sizes.evaluate(size.terms, self.value) if is_known else self.size(sizes.upper_bound(size))
             self._known[size] = found
         return found
+
+    def all_of(self, batch: Batch) -> list[int]:
+        try:
+            return list(map(int, self.evaluate(batch.source)))
+        except NameError:  # one has not been measured yet
+            return list(map(self.size, batch.sizes))
 
     def value(self, variable: Variable) -> int:
         found = self._scope.get(variable.source)

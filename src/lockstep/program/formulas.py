@@ -8,12 +8,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
-from math import prod
 from typing import Any
 
 import numpy as np
 
-from lockstep.graph.signature import Binding
+from lockstep.graph.signature import Batch, Binding
 from lockstep.graph.sizes import Monomial, Size, hint, measured, variable
 
 
@@ -46,10 +45,16 @@ class Formulas:
         """Where sizes vary independently, nearly every shape is new, but few of these calls are."""
         return lru_cache(maxsize=4096)(operator.call)
 
+    @cached_property
+    def _arguments(self) -> Batch:
+        return Batch(dict.fromkeys(each for call in self._calls for each in call if type(each) is Size))
+
     def at(self, binding: Binding) -> dict[str, int]:
+        known: Any = dict(zip(self._arguments.sizes, binding.all_of(self._arguments), strict=True))
         found: dict[str, int] = {}
-        for call, names in self._calls.items():  # `size` passes the function through
-            found.update(zip(names, self._remembered(*map(binding.size, call)), strict=True))
+        for call, names in self._calls.items():
+            arguments = [known[each] if type(each) is Size else each for each in call]
+            found.update(zip(names, self._remembered(*arguments), strict=True))
         return found
 
 
@@ -64,13 +69,13 @@ class Words:
             if type(word) is Size
             for monomial, scale in word.terms
         ]
+        self._batch = Batch(Size(((monomial, 1),)) if monomial else 1 for monomial in self._monomials)
         self.fixed = np.array([0 if type(word) is Size else word for word in words], np.int64)
         places, self._scales, self._which = np.array(terms, np.int64).reshape(-1, 3).T.copy()
         self._places, self._starts = np.unique(places, return_index=True)
 
     def values(self, binding: Binding) -> np.ndarray:
-        value = binding.value
-        return np.array([value(m[0]) if len(m) == 1 else prod(map(value, m)) for m in self._monomials], np.int64)
+        return np.array(binding.all_of(self._batch), np.int64)
 
     def fill(self, array: np.ndarray, values: np.ndarray) -> None:
         """`array` started as a copy of `fixed`."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from lockstep.errors import Misfit
 from lockstep.graph.ir import Measure
-from lockstep.graph.signature import Binding, names_in
+from lockstep.graph.signature import Batch, Binding, names_in
 from lockstep.graph.sizes import Size
 from lockstep.program.formulas import Formulas
 from lockstep.program.sized import Recent
@@ -43,14 +43,14 @@ class Patch(NamedTuple):
     names: set[str]  # all the measured sizes that they need
     guards: list[str]
     places: np.ndarray
-    words: str  # Python for a list of them
+    words: Batch
     formulas: Formulas
 
     def values(self, binding: Binding) -> np.ndarray:
         for guard in self.guards:
             if not binding.holds(guard):
                 raise Misfit(f"the size that {self.node.where} finds doesn't satisfy {guard}", self.node.where)
-        return np.array(binding.with_symbols(self.formulas.at(binding)).evaluate(self.words), np.int64)
+        return np.array(binding.with_symbols(self.formulas.at(binding)).all_of(self.words), np.int64)
 
 
 def patches(nodes: Sequence[Any], guards: Sequence[str], words: Sequence[int], formulas: Formulas) -> dict[Any, Patch]:
@@ -69,5 +69,5 @@ def patches(nodes: Sequence[Any], guards: Sequence[str], words: Sequence[int], f
         due = {place: word for place, word in sized if is_due(needs[word])}
         names = everything & set().union(*map(names_in, conditions), *map(needs.__getitem__, due.values()))
         places = np.array(list(due), np.int64)
-        found[node] = Patch(node, names, conditions, places, repr([*due.values()]), formulas.behind(due.values()))
+        found[node] = Patch(node, names, conditions, places, Batch(due.values()), formulas.behind(due.values()))
     return found
