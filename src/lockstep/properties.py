@@ -135,7 +135,7 @@ ACTS_ON_EACH_PART = Operators(
     in_place=True,
 )
 # These can do so for both at once, on reals with a last dimension of two.
-ACTS_ON_PAIRS = Operators("add sub neg clone copy cat slice_backward select_backward", in_place=True)
+ACTS_ON_PAIRS = Operators("add sub clone copy cat slice_backward select_backward", in_place=True)
 MAKES_SPARSE = Operators("_sparse_coo_tensor_with_dims_and_tensors")
 # With the elementwise operators, those that leave each element in its place.
 KEEPS_PLACES = Operators("alias detach clone _to_copy")

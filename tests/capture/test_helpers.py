@@ -153,3 +153,42 @@ def test_cudnn_settings_last_beyond_the_call():
         return results
 
     compare(scenario)
+
+
+@pytest.mark.parametrize("most", (1, None))
+def test_a_cached_function_is_not_run_for_sizes_that_it_has_dropped(most):
+    def scenario(jit):
+        projection = functools.lru_cache(most)(lambda size: torch.randn(size))
+        f = jit(lambda x: x * projection(len(x)))
+        results = [f(torch.ones(size)) for size in (5, 5, 5, 7, 4, 6)]
+        projection.cache_clear()
+        return results, [f(torch.ones(size)) for size in (3, 8, 8, 8)], projection.cache_info().misses
+
+    assert compare(scenario, graphs=None).history[2].compiled
+
+
+@script
+def scaled_by_a_power(x: Tensor, bits: int):
+    return x * 2**bits
+
+
+def test_a_script_makes_a_float_where_python_makes_an_integer():
+    compare(growing(lambda x: scaled_by_a_power(x.to(torch.uint8), 3) + 1), breaks=1, graphs=2)
+
+
+def activation(x):
+    return x.relu()
+
+
+@script
+def activated(x: Tensor):
+    return activation(x)
+
+
+def test_a_script_keeps_the_helper_that_it_was_compiled_with(monkeypatch):
+    def other(x):
+        return x.tanh()
+
+    compare(growing(lambda x: activated(x) + 1))
+    monkeypatch.setitem(globals(), "activation", other)
+    compare(growing(lambda x: activated(x) + 1), breaks=1)

@@ -315,3 +315,11 @@ def test_a_tensor_from_tensors_and_numbers(backend):
 
     jit = compare(calls(lambda x, rate: f(x * 2, rate), lambda k: (torch.randn(3 + k, 2), 0.1 * k), 5), backend=backend)
     assert jit.last.compilations <= 2
+
+
+def test_a_conjugated_view_can_be_forced_into_an_array():
+    def scenario(jit):
+        f = jit(lambda z: (z * 2).conj().numpy(force=True))
+        return [torch.from_numpy(f(torch.randn(3, dtype=torch.cfloat))) for _ in range(4)]
+
+    compare(scenario, backend="fuse")

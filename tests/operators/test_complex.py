@@ -229,3 +229,7 @@ def test_a_lazily_conjugated_or_negated_input_is_not_mistaken_for_its_memory():
         for x in (plain, plain, lazy):
             torch.testing.assert_close(compiled(x), function(x) + 1)
             assert lockstep.stats(compiled).calls != 2 or lockstep.stats(compiled).kernels
+
+
+def test_a_negated_real_number_has_eagers_angle():
+    agree(lambda x: (-x.to(torch.cfloat)).angle(), torch.ones(4, 16), library_calls=None)

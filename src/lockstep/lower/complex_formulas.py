@@ -94,6 +94,7 @@ _FORMULAS: dict[str, Callable[..., Parts]] = {
     "add": _add,
     "sub": _subtract,
     "rsub": lambda a, b, alpha=None: _subtract(b, a, alpha),
+    "neg": lambda z: (0 - z[0], 0 - z[1]),  # as eager's vector code does, which keeps a zero positive
     "mul": _multiply,
     "div": _divide,
     "reciprocal": lambda z: _divide((z[0].new_ones(()), z[0].new_zeros(())), z),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lockstep.capture.contents import items_of
+from lockstep.capture.expressions import Apply, Label
 from lockstep.capture.interpreter.machine import Machine, Raised
 from lockstep.capture.policy import Kind
 from lockstep.capture.pure import data, query
@@ -43,7 +44,28 @@ def _cached(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         except Exception:
             rec.attempt.abandon(f"the cached function {function.__name__}() does more than calculate", hint)
             return cached
-    return query(rec, function, *args, **kwargs)
+    rec.guards.expect(Apply(entries := _Entries(function)), True, Label("the cache of {!s}()", function.__name__))
+    try:
+        return query(rec, function, *args, **kwargs)
+    finally:
+        entries.recorded = entries.counts()
+
+
+class _Entries:
+    """Says whether a cache still has what it had. If not, asking it could run the function for old arguments."""
+
+    def __init__(self, function: Any) -> None:
+        self._info, self.recorded, self._is_whole = function.cache_info, (0, 0), True
+
+    def counts(self) -> tuple[int, int]:
+        """The entries that it has dropped, and those that it has."""
+        _, misses, _, size = self._info()
+        return misses - size, size
+
+    def __call__(self) -> bool:
+        dropped, size = self.counts()
+        self._is_whole &= dropped == self.recorded[0] and size >= self.recorded[1]  # a cleared one may fill again
+        return self._is_whole
 
 
 def _holds_a_size(rec: Recording, value: Any) -> bool:

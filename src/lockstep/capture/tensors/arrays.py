@@ -250,7 +250,9 @@ def _to_numpy(rec: TensorRecording, method: Any, tensor: torch.Tensor, *, force:
         array = method(tensor, force=force)
     except Exception:
         raise Break("numpy() fails for this tensor") from None
-    if not tensor.is_cpu:  # so the array is a copy
+    if tensor.is_conj() or tensor.is_neg():  # in these cases the array is a copy
+        tensor = record(rec, torch.resolve_neg, record(rec, torch.resolve_conj, tensor))
+    if not tensor.is_cpu:
         tensor = record(rec, torch.Tensor.cpu, record(rec, torch.detach, tensor))
     alias = rec.arrays.of_tensors[id(array)] = record(rec, torch.detach, tensor)
     rec.heap.late[id(array)] = array, (method, (alias,), {})

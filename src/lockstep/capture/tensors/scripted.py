@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from lockstep.capture.tensors.inputs import TENSORS
 from lockstep.capture.tensors.recording import TensorRecording
 
 _LIST_OPERATORS = "eq ne add add_ append extend insert pop remove reverse sort copy _set_item Delete"
+_FLOATS_FROM_INTEGERS = ("aten::pow", "aten::round", "prim::max", "prim::min")  # where Python can give an integer
 _EXACT_TYPES = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str, "NoneType": type(None)}
 
 
@@ -24,7 +27,14 @@ def _call_scripted(rec: TensorRecording, scripted: Any, /, *args: Any, **kwargs:
         raise Break(f"the TorchScript function {scripted.name}() raises an exception when it runs as Python")
     rec.guards.fix(scripted)
     source, schema = torch_private.source_of_script(scripted), scripted.schema
-    if source is None or _differs_from_python(scripted.inlined_graph) or rec.thread.mode().autocast or rec.modes.stack:
+    graph = scripted.inlined_graph
+    if (
+        source is None
+        or _differs_from_python(graph)
+        or _is_out_of_date(graph, source)
+        or rec.thread.mode().autocast
+        or rec.modes.stack
+    ):
         raise Break(f"the TorchScript function {scripted.name}() could act otherwise than its Python source here")
     kinds = {each.name: each.type for each in schema.arguments}
     if len(args) > len(kinds) or not kinds.keys() >= kwargs.keys() or not _is_returned_alike(schema.returns[0].type):
@@ -38,7 +48,36 @@ def _differs_from_python(graph: Any) -> bool:
     """A traced graph has no branches left. In a scripted one a shape is a list, which shows in some operators."""
     nodes = [node for name in _LIST_OPERATORS.split() for node in graph.findAllNodes(f"aten::{name}")]
     on_shapes = any(str(node.inputsAt(0).type()) == "List[int]" for node in nodes)
-    return on_shapes or "strides=" in str(graph) or graph.findNode("prim::PythonOp") is not None
+    on_numbers = any(
+        str(node.output().type()) in ("float", "number")
+        and (name == "aten::round" or any(str(each.type()) == "int" for each in node.inputs()))
+        and (name != "aten::pow" or str(node.inputsAt(0).type()) == "int")
+        for name in _FLOATS_FROM_INTEGERS
+        for node in graph.findAllNodes(name)
+    )
+    return on_shapes or on_numbers or "strides=" in str(graph) or graph.findNode("prim::PythonOp") is not None
+
+
+def _is_out_of_date(graph: Any, source: Any) -> bool:
+    """TorchScript fixed the globals that the function reads, so compile a copy with their present values."""
+    copy = FunctionType(source.__code__, source.__globals__, None, source.__defaults__, source.__closure__)
+    copy.__annotations__, copy.__kwdefaults__ = source.__annotations__, source.__kwdefaults__
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return _contents(torch.jit.script(copy).inlined_graph) != _contents(graph)
+        except Exception:  # a name that it needs is gone
+            return True
+
+
+def _contents(block: Any) -> list[Any]:
+    return [
+        (node.kind(), node.kind() == "prim::Constant" and _constant(node), *map(_contents, node.blocks()))
+        for node in block.nodes()
+    ]
+
+
+def _constant(node: Any) -> str | None:
+    return repr(node.output().toIValue()) if node.hasAttribute("value") else None
 
 
 def _converted(rec: TensorRecording, value: Any, kind: Any) -> Any:
