@@ -44,6 +44,8 @@ def _cached(rec: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         except Exception:
             rec.attempt.abandon(f"the cached function {function.__name__}() does more than calculate", hint)
             return cached
+    if not _holds_an_integer(given):  # then its arguments follow no input's size, which guards check last
+        return query(rec, function, *args, **kwargs)
     rec.guards.expect(Apply(entries := _Entries(function)), True, Label("the cache of {!s}()", function.__name__))
     try:
         return query(rec, function, *args, **kwargs)
@@ -66,6 +68,10 @@ class _Entries:
         dropped, size = self.counts()
         self._is_whole &= dropped == self.recorded[0] and size >= self.recorded[1]  # a cleared one may fill again
         return self._is_whole
+
+
+def _holds_an_integer(value: Any) -> bool:
+    return any(map(_holds_an_integer, value)) if type(value) in (tuple, *TUPLE_LIKE) else type(value) is int
 
 
 def _holds_a_size(rec: Recording, value: Any) -> bool:
