@@ -9,7 +9,16 @@ ON_TRITON := tests/fuse/test_fusion.py tests/fuse/test_random_programs.py \
 	tests/program/test_runtime.py::test_threads_do_not_share_scratch_memory \
 	$(foreach each,special_values families layouts optimizer_kernels failures complex,tests/operators/test_$(each).py)
 
-.PHONY: demo test gate sweep-operators sweep-models sweep-large sweep-triton gpu $(GPU_PARTS)
+# These take half a minute or more each on a slow machine, so `make sweep-long` runs them and `make test` does not.
+LONG := $(foreach each,3.12 3.13,'tests/capture/test_language.py::test_other_python[$(each)]') \
+	$(foreach each,llama-120 resnet-40,'tests/test_varying_sizes.py::test_a_whole_step_compiles_a_few_times[$(each)]') \
+	'tests/test_varying_sizes.py::test_a_compiled_model_has_a_backward_for_any_size[aten]' \
+	'tests/capture/test_language.py::test_generated_programs_under_random_changes_of_state[17-False]' \
+	'tests/operators/test_peak_memory.py::test_checkpointing_saves_the_memory_that_it_does_in_eager[True]' \
+	tests/ranks/test_converge.py::test_two_ranks_reach_one_verdict_and_write_one_report \
+	tests/tools/test_bench.py::test_figures_are_recorded_and_then_each_planted_fault_is_caught
+
+.PHONY: demo test gate sweep-long sweep-operators sweep-models sweep-large sweep-triton gpu $(GPU_PARTS)
 
 demo: .venv/demo-installed
 	$(BIN)/lockstep converge --steps 300 --out runs/demo
@@ -19,7 +28,10 @@ test: .venv/test-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -rs -n 2 --dist worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -rs -n 2 --dist worksteal $(addprefix --deselect=,$(LONG))
+
+sweep-long: .venv/test-installed
+	OMP_WAIT_POLICY=passive LOCKSTEP_TEST_PROGRAMS=120 $(BIN)/pytest -rs -n 2 --dist worksteal $(LONG) tests/fuse/test_random_programs.py
 
 gate: .venv/test-installed
 	$(BIN)/lockstep bench --only small_mlp,llama --backend fuse --rounds 2 --expected .ci/expected.csv --out runs/gate $(GATE_FLAGS)

@@ -10,7 +10,7 @@ from operators.against_eager import agree, with_backward
 
 import lockstep
 
-SEEDS = range(int(os.environ.get("LOCKSTEP_TEST_PROGRAMS", "120")))
+SEEDS = range(int(os.environ.get("LOCKSTEP_TEST_PROGRAMS", "60")))
 
 
 @pytest.fixture(autouse=True)
