@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,10 @@ class Target:
         return any(f"+{feature}," in f"{self.features}," for feature in features)
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def vector_registers(self) -> int:
         return 16 if self.triple.startswith("x86") and self.vector_bits < 512 else 32
 
@@ -53,7 +57,12 @@ def host() -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # some systems don't say, and the CPU's name implies its features
         features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    if not target.is_arm:
+        return target
+    # LLVM takes SVE from the CPU's name even where the system has turned it off, and never reports bfloat16.
+    corrections = ["-sve", "+bf16"] if torch.cpu.get_capabilities().get("bf16") else ["-sve"]
+    return replace(target, features=",".join(filter(None, [features, *corrections])))
 
 
 def _new_machine(target: Target) -> Any:

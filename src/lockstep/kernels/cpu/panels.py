@@ -24,7 +24,8 @@ _UNROLL = 4
 class Tiling(NamedTuple):
     """A tile is `rows` by one or two vectors of `lanes`. The right operand's `dtype` may be narrower than `element`.
 
-    With a `pairing` of 2 both operands are bfloat16, and each element of a panel holds two steps of depth.
+    With a `pairing` of 2 both operands are bfloat16, and each element of a panel holds two steps of depth. With
+    `by_lane` the CPU multiplies by one lane of a register, as NEON does, so rows' factors are loaded as whole vectors.
     """
 
     element: Type
@@ -32,6 +33,7 @@ class Tiling(NamedTuple):
     rows: int
     dtype: torch.dtype
     pairing: int = 1
+    by_lane: bool = False
 
     def words(self, depth: Reg) -> Reg:
         """How many elements of a panel hold so many steps of depth."""
@@ -200,8 +202,11 @@ def write_tile(module: Module, name: str, tiling: Tiling, vectors: int) -> None:
 
     def multiply(factors: Reg, columns: Reg, step: int) -> None:
         loaded = [columns.load(vector, step * pitches[1] + each * lanes) for each in range(vectors)]
+        together = lanes if tiling.by_lane else 1
         for row, totals in enumerate(sums):
-            factor = factors.load(element, step * pitches[0] + row).splat(lanes)
+            if row % together == 0:
+                group = factors.load(element.times(together), step * pitches[0] + row)
+            factor = group.lane(row % together).splat(lanes)
             for column, total in zip(loaded, totals, strict=True):
                 total.set(multiplied(factor, column, total.get()))
 

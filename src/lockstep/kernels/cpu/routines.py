@@ -63,8 +63,9 @@ def multiplies_pairs() -> bool:
 
 def abilities() -> Abilities:
     """A 16-bit product stays a library call only where the CPU has instructions for it that `products` doesn't use."""
-    instructions = {torch.bfloat16: ("amx-bf16", "bf16"), torch.float16: ("avx512fp16", "fullfp16")}
-    widened = tuple(dtype for dtype, features in instructions.items() if not jit.host().has(*features))
+    instructions = {torch.bfloat16: ("amx-bf16", "bf16"), torch.float16: ("avx512fp16",)}
+    has_onednn = torch.backends.mkldnn.is_available()  # PyTorch for macOS has none, and so no fast 16-bit products
+    widened = tuple(dtype for dtype, features in instructions.items() if not (has_onednn and jit.host().has(*features)))
     return Abilities(
         True,
         widened,
@@ -115,7 +116,8 @@ def _product(tiling: Tiling) -> Routine:
 def product(dtype: torch.dtype, left: torch.dtype | None = None) -> Routine:
     """A tile's sums fill three quarters of the vector registers. `dtype` is the right operand's."""
     element, rows = IN_REGISTERS[dtype], jit.host().vector_registers * 3 // 8
-    return _product(Tiling(element, vector_bits() // element.bits, rows, dtype, 2 if left is torch.bfloat16 else 1))
+    pairing = 2 if left is torch.bfloat16 else 1
+    return _product(Tiling(element, vector_bits() // element.bits, rows, dtype, pairing, jit.host().is_arm))
 
 
 @cache
