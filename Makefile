@@ -16,6 +16,7 @@ LONG := $(foreach each,3.12 3.13,'tests/capture/test_language.py::test_other_pyt
 	'tests/test_varying_sizes.py::test_a_compiled_model_has_a_backward_for_any_size[aten]' \
 	'tests/capture/test_language.py::test_generated_programs_under_random_changes_of_state[17-False]' \
 	'tests/capture/test_language.py::test_generated_programs_under_random_changes_of_state[0-True]' \
+	tests/program/test_cores.py::test_the_prediction_runs \
 	tests/operators/test_peak_memory.py::test_checkpointing_saves_the_memory_that_it_does_in_eager \
 	tests/cache/test_processes.py::test_four_processes_start_on_an_empty_cache_and_a_fifth_compiles_nothing \
 	tests/integrations/test_backends.py::test_inductor_trains_with_eagers_dropout_masks \

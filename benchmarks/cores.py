@@ -10,6 +10,7 @@ import ctypes
 import time
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -18,7 +19,7 @@ import torch
 
 import lockstep
 from lockstep.native import symbols
-from lockstep.program import costs, driver, native
+from lockstep.program import costs, native
 from lockstep.tools.bench import workloads
 from lockstep.tools.bench.job import Mode
 
@@ -60,10 +61,10 @@ class Simulator(ExitStack):
 
         def start_watched_call(call, code):
             start_call(call, code)
-            nodes, walk = {start: node for node, start in code._starts.items()}, call.walk
-            call.walk = lambda *args: self.walk(nodes, walk, *args)
+            call.walk = partial(self.walk, code, call.walk)
 
         self.enter_context(mock.patch.object(symbols, "address", lambda name: ours.get(name) or address(name)))
+        self.enter_context(mock.patch.object(torch, "get_num_threads", lambda: self.cores))
         self.enter_context(mock.patch.object(native._Call, "__init__", start_watched_call))
         return self
 
@@ -81,73 +82,80 @@ class Simulator(ExitStack):
         self.in_regions += time.thread_time() - start + 2 * self.clock
         return 0
 
-    def walk(self, nodes, walk, table, start, number, frame, arguments):
-        began, status, starts = time.thread_time(), 0, list(nodes)
-        frame[driver.THREADS] = self.cores
-        first = starts.index(start)
-        for start in starts[first : first + number]:
+    def walk(self, code, walk, table, start, number, frame, arguments):
+        """Walks the table a wave at a time."""
+        began, status, wave = time.thread_time(), 0, []
+        nodes = [node for node, word in code._starts.items() if word >= start][:number]
+        for node in nodes:
+            wave.append(node)
+            if node in code.plan.with_next and node is not nodes[-1]:
+                continue
             self.regions, self.in_regions = [], 0.0
-            seconds, status = timed(walk, table, start, 1, frame, arguments)
-            serial = max(seconds - self.in_regions - self.clock, 0)
-            self.stretches.append(Stretch(costs.name_of(nodes[start]), serial, self.regions))
+            seconds, status = timed(walk, table, code._starts[wave[0]], len(wave), frame, arguments)
+            name = costs.name_of(wave[0]) + (f" and {len(wave) - 1} more" if wave[1:] else "")
+            self.stretches.append(Stretch(name, max(seconds - self.in_regions - self.clock, 0), self.regions))
+            wave = []
             if status:
                 break
         self.in_stages += time.thread_time() - began
         return status
 
-    def measure(self, step, batch, cores, rounds):
-        """Each part's least time in several steps."""
-        self.cores, runs = cores, []
-        for _ in range(rounds):
-            self.stretches, self.in_stages = [], 0.0
-            seconds, _ = timed(step, batch)
-            runs.append([*self.stretches, Stretch("Python and library calls", seconds - self.in_stages, [])])
-        return [
-            Stretch(
-                same[0].name,
-                min(each.serial for each in same),
-                [np.min(shares, axis=0) for shares in zip(*(each.regions for each in same), strict=True)],
-            )
-            for same in zip(*runs, strict=True)
-        ]
+    def run(self, step, batch, cores):
+        self.cores, self.stretches, self.in_stages = cores, [], 0.0
+        seconds, _ = timed(step, batch)
+        return [*self.stretches, Stretch("Python and library calls", seconds - self.in_stages, [])]
+
+
+def least(runs):
+    """Each part's least time in several steps."""
+    return [
+        Stretch(
+            same[0].name,
+            min(each.serial for each in same),
+            [np.min(shares, axis=0) for shares in zip(*(each.regions for each in same), strict=True)],
+        )
+        for same in zip(*runs, strict=True)
+    ]
 
 
 def report(stretches, cores, alone, options):
-    barrier = options.barrier / 1e6
-    seconds, serial = sum(each.seconds(barrier) for each in stretches), sum(each.serial for each in stretches)
-    barriers = sum(len(each.regions) for each in stretches)
-    print(
-        f"  {cores} cores, predicted: {seconds * 1000:.1f} ms, {alone / seconds:.1f} times one thread, "
-        f"{serial / alone:.2%} serial, {barriers} barriers, {sum(each.work for each in stretches) / alone:.2f} of the work"
-    )
-    lost, counts, shares = Counter(), Counter(), {}
+    seconds, work, counts = Counter(), Counter(), Counter(each.name for each in stretches)
     for each in stretches:
-        lost[each.name] += each.seconds(barrier) - each.work / cores
-        counts[each.name] += 1
-        shares[each.name] = max(map(len, each.regions), default=1)
-    for name, idle in lost.most_common(options.launches):
-        print(f"    {idle * 1000:7.2f} ms over an even split: {counts[name]:3} x {name}, in {shares[name]} shares")
+        seconds[each.name] += each.seconds(options.barrier / 1e6)
+        work[each.name] += each.work
+    serial, barriers = sum(each.serial for each in stretches), sum(len(each.regions) for each in stretches)
+    print(
+        f"  {cores} cores, predicted: {seconds.total() * 1000:.1f} ms, {alone / seconds.total():.1f} times one thread, "
+        f"{serial / alone:.2%} serial, {barriers} barriers, {work.total() / alone:.2f} times the work"
+    )
+    idle = Counter({name: seconds[name] - work[name] / cores for name in counts})
+    for name, lost in idle.most_common(options.launches):
+        busy = work[name] / seconds[name]
+        print(f"    {lost * 1000:6.2f} ms idle, {busy:5.1f} cores busy: {counts[name]:3} x {name}")
 
 
 def predict(simulator, source, options):
     workload = Mode().build(source.load())
     step, batch = lockstep.compile(workload.training.step), workload.batch()
+    simulator.cores = max(options.cores)  # one program serves all the counts
     for _ in range(Mode().warm_up_steps):
         step(batch)
     assert lockstep.stats(step).compiled
-    alone = sum(each.work for each in simulator.measure(step, batch, 1, options.rounds))
+    rounds = [[simulator.run(step, batch, cores) for cores in (1, *options.cores)] for _ in range(options.rounds)]
+    on_one, *on_many = map(least, zip(*rounds, strict=True))
+    alone = sum(each.work for each in on_one)
     print(f"{source.name}\n  1 thread, measured: {alone * 1000:.1f} ms")
-    for cores in options.cores:
-        report(simulator.measure(step, batch, cores, options.rounds), cores, alone, options)
+    for cores, stretches in zip(options.cores, on_many, strict=True):
+        report(stretches, cores, alone, options)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", help="as for `lockstep bench`")
-    parser.add_argument("--cores", type=int, nargs="+", default=[2, 16, 64])
+    parser.add_argument("--cores", type=int, nargs="+", default=[16, 64])
     parser.add_argument("--barrier", type=float, default=5, help="microseconds to start a parallel region and end it")
     parser.add_argument("--launches", type=int, default=8, help="how many to list of those that bound the step")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)
     with Simulator() as simulator:

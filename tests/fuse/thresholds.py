@@ -2,7 +2,7 @@
 
 from weakref import WeakValueDictionary
 
-from lockstep.fuse import assemble, chunks, fusion, hoist
+from lockstep.fuse import assemble, chunks, fusion, hoist, waves
 from lockstep.kernels.cpu import attention, blas, generate, products, routines, schedule
 from lockstep.passes import emitter, live_rows, padding, recompute, sparse_rows
 from lockstep.passes.rules import convolution, pooling, winograd
@@ -25,6 +25,7 @@ LOWERED = {
     recompute: {"_FEWEST_BYTES": 0, "_NEGLIGIBLE": 2},
     schedule: {"BLOCK": 48, "_WORK_PER_THREAD": 64},
     sparse_rows: {"_FEWEST_ELEMENTS": 0, "_SPARSITY": 0},
+    waves: {"_FEWEST_THREADS": 0},
     winograd: {"_FEWEST": {2: (8, 1), 1: (4, 1)}},
 }
 

@@ -117,6 +117,12 @@ def test_a_faulty_pass_is_named(fault, message, add_pass, rows):
         run(*rows)
 
 
+def test_nodes_that_depend_on_each_other_cannot_be_in_one_wave(monkeypatch, rows):
+    monkeypatch.setattr(native, "in_waves", lambda graph, *_: (graph, set(filter(native.can_join_wave, graph.nodes))))
+    with pytest.raises(Malformed, match="runs at the same time"):
+        run(*rows)
+
+
 def test_a_launch_that_overruns_only_for_a_later_shape_is_caught(add_pass):
     def frozen(graph, nodes):
         node = first(nodes, lambda node: products(graph)[0].out.value in node.reads)

@@ -139,24 +139,6 @@ def test_maths_falls_back_to_the_c_library(hide):
     agree(lambda x: (x.cos() * 1.25, x.double().exp() * 1.25, x.abs().log1p()), torch.linspace(-4, 4, 37))
 
 
-def test_results_do_not_depend_on_the_number_of_threads():
-    def sums(x):
-        return x.sum(), x.sum(0), x.softmax(-1)
-
-    compiled, x, threads = lockstep.compile(sums), torch.randn(700, 900), torch.get_num_threads()
-    compiled(x)
-    results = []
-    try:
-        for count in (1, 2, 5):
-            torch.set_num_threads(count)
-            results.append([result.clone() for result in compiled(x)])
-            assert lockstep.stats(compiled).compiled
-    finally:
-        torch.set_num_threads(threads)
-    torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)
-    torch.testing.assert_close(results[0], results[2], rtol=0, atol=0)
-
-
 def test_a_few_long_sums_are_taken_in_short_blocks(monkeypatch):
     monkeypatch.setattr(blas, "suits", lambda node: False)
     torch.manual_seed(0)

@@ -16,17 +16,21 @@ from lockstep.plan.memory import Place, Plan, Region
 
 
 def verify_plan(graph: Graph, plan: Plan, size_of: SizeOf = hint) -> None:
-    """Each value is still in its place when it is read, and no input is written for good before the commit point."""
+    """Each value is still in its place when it is read, and no input is written for good before the commit point.
+
+    No node touches memory that another in its wave writes.
+    """
     memory, commit, written = _Memory(plan, size_of), commit_point(graph.nodes), overwrites(graph)
     saved = [value for node in graph.undo.values() for value in node.reads if value not in graph.updates]
     for value in graph.given:
         memory.put(value)
+    wave_reads, wave_defines = set[Value](), set[Value]()
     for position, node in enumerate(graph.nodes):
-        reads = node.reads
+        reads, changed = node.reads, list(node.defines)
         memory.require(node, [value for value in reads if value in memory.seen])
         for value in reads:
             if value not in memory.seen:  # it holds anything, but it has its place
-                memory.put(value)
+                changed += memory.put(value)
         for result, base in takes(node).items():
             if plan.places[result] != plan.places[base]:
                 raise Malformed(f"a result at {node.where} is not in the place of the operand that it changes")
@@ -34,8 +38,16 @@ def verify_plan(graph: Graph, plan: Plan, size_of: SizeOf = hint) -> None:
             if value in written and position < commit and value not in graph.undo:
                 raise Malformed(f"an input is written at {node.where}, before the commit point")
             for lost in memory.put(value):
+                changed.append(lost)
                 if lost in node.defines or (lost in reads and not _may_replace(node, value, lost, plan)):
                     raise Malformed(f"a result at {node.where} overlaps another of its node's values")
+        if not wave_reads.isdisjoint(changed) or not wave_defines.isdisjoint((*reads, *changed)):
+            raise Malformed(f"a node at {node.where} shares memory with another that runs at the same time")
+        if node in plan.with_next:
+            wave_reads.update(reads)
+            wave_defines.update(node.defines)
+        else:
+            wave_reads, wave_defines = set(), set()
         if position == commit - 1:
             memory.require(node, [value for value in saved if value in memory.seen])
     if any(value in memory.seen and value not in memory.held for value in graph.escaping):

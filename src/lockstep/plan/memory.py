@@ -38,10 +38,19 @@ class Plan:
     constant_bytes: int
     last_uses: list[int]  # for each returned tensor, the position of the last node that needs it
     freed: dict[int, list[Value]]  # by a node's position, the values whose blocks in the arena are free after it
+    with_next: Container[Node] = ()  # the nodes that may run at the same time as the next
 
 
-def plan_memory(graph: Graph, told_where: Container[Node] = (), deferred: DeferredAllocator | None = None) -> Plan:
-    """The library calls in `told_where` write their results to planned memory. Varying sizes need `deferred`."""
+def plan_memory(
+    graph: Graph,
+    told_where: Container[Node] = (),
+    deferred: DeferredAllocator | None = None,
+    with_next: Container[Node] = (),
+) -> Plan:
+    """The library calls in `told_where` write their results to planned memory. Varying sizes need `deferred`.
+
+    What one node of a wave uses is given to no other value until the wave has ended.
+    """
     places = {
         value: Place(Region.TENSOR, n) for n, value in enumerate((*graph.tensors, *(v.value for v in graph.outputs)))
     }
@@ -59,6 +68,7 @@ def plan_memory(graph: Graph, told_where: Container[Node] = (), deferred: Deferr
     last_use |= {value: len(graph.nodes) for node in graph.undo.values() for value in node.reads}
     fixed, arena, last_uses = set(places), deferred or Allocator(), list[int]()
     freed: dict[int, list[Value]] = {}
+    in_wave, dead = set[Value](), list[Value]()
     for position, node in enumerate(graph.nodes):
         used = [value for value in dict.fromkeys((*node.reads, *node.defines)) if value not in fixed]
         dying = {value: None for value in used if last_use[value] == position}
@@ -70,7 +80,7 @@ def plan_memory(graph: Graph, told_where: Container[Node] = (), deferred: Deferr
                 continue
             donors = [node.takes[value]] if isinstance(node, Launch | Matmul) and value in node.takes else []
             donors += node.may_overwrite.get(value, ()) if isinstance(node, Launch) else ()
-            donor = next((each for each in donors if each in dying), None)
+            donor = next((each for each in donors if each in dying and each not in in_wave), None)
             if donor is not None:
                 places[value] = places[donor]
                 del dying[donor]
@@ -79,11 +89,16 @@ def plan_memory(graph: Graph, told_where: Container[Node] = (), deferred: Deferr
                 last_uses.append(position)
             else:
                 places[value] = Place(Region.ARENA, arena.take(value.nbytes))
-        for value in dying:
+        dead += dying
+        if node in with_next:
+            in_wave.update(used)
+            continue
+        for value in dead:
             region, index = places[value]
             if region is Region.ARENA:
                 arena.give_back(index, value.nbytes)
                 freed.setdefault(position, []).append(value)
             else:
                 last_uses[index] = position
-    return Plan(places, len(graph.numbers), arena.size, constant_bytes, last_uses, freed)
+        in_wave, dead = set(), []
+    return Plan(places, len(graph.numbers), arena.size, constant_bytes, last_uses, freed, with_next)

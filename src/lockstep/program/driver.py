@@ -12,51 +12,105 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from lockstep.native import jit
-from lockstep.native.ir import I32, I64, PTR, VOID, Module, Variable
+from lockstep.native.ir import I32, I64, PTR, VOID, Module, Reg, Variable
 
 ZERO, ONE, THREADS, FRAME, STATUS, ARENA, CONSTANTS, NAMED_WORDS = range(8)
 """`FRAME` holds the frame's own address. A kernel whose check fails writes a nonzero `STATUS`, which ends the walk."""
 
 Argument = tuple[int, int]
 
+_FINER = 16  # once the threads are awake, a share may be this many times smaller than the grain
+_HEADER = 6  # words of an entry before its arguments
+
 
 class Entry(NamedTuple):
     address: int  # of a function (first unit, end unit, arguments)
     units: int
-    grain: int  # the fewest units worth giving a thread
+    grain: int  # the fewest units worth waking a thread for
     arguments: list[Argument]
     times: int = ONE  # a word of the frame that multiplies `units`
+    with_next: bool = False  # whether the next entry is in the same wave, so that no barrier need part them
 
     @property
     def words(self) -> list[int]:
-        return [self.address, self.units, self.times, self.grain, len(self.arguments), *chain(*self.arguments)]
+        header = self.address, self.units, self.times, self.grain, len(self.arguments), int(self.with_next)
+        return [*header, *chain(*self.arguments)]
+
+
+class _Reader:
+    """Writes the code that reads one entry."""
+
+    def __init__(self, entry: Reg, frame: Reg) -> None:
+        self._entry, self._frame, self.routine = entry, frame, entry.load(PTR)
+        units, times, self.grain, self.count, with_next = (entry.load(I64, n) for n in range(1, _HEADER))
+        self.units, self.with_next = units * frame.load(I64, times), with_next.test("ne", 0)
+        self.following = entry.at(I64, self.count * 2 + _HEADER)
+
+    def run(self, first: Reg, end: Reg, arguments: Reg) -> None:
+        f = arguments.function
+        with f.loop(0, self.count) as index:
+            pair = self._entry.at(I64, index * 2 + _HEADER)
+            arguments.store(self._frame.load(I64, pair.load(I64)) + pair.load(I64, 1), index)
+        f.call(self.routine, VOID, first, end, arguments)
+
+
+def _write_wave(module: Module) -> None:
+    """`wave(first thread, end thread, job)` runs those threads' shares of some entries.
+
+    An entry with a share for every thread gives them out in order, so that a thread keeps to the rows in its cache.
+    The others' shares go round the threads in turn.
+    """
+    f = module.function("wave", VOID, I64, I64, PTR)
+    first, end, job = f.parameters
+    start, stop, frame, room = (job.load(kind, n) for n, kind in enumerate((PTR, I64, PTR, I64)))
+    arguments, threads = f.emit(PTR, f"alloca i64, {room}"), frame.load(I64, THREADS)
+    with f.loop(first, end) as thread:
+        cursor, turn = Variable(start), Variable(thread)
+        with f.forever() as finished:
+            f.exit_unless(cursor.get().cast("ptrtoint", I64) < stop, finished)
+            entry = _Reader(cursor.get(), frame)
+            shares = (entry.units * _FINER / entry.grain).intrinsic("smax", 1).intrinsic("smin", entry.units)
+            shares = shares.intrinsic("smin", threads)
+            with f.when((share := (shares < threads).select(turn.get(), thread)) < shares):
+                entry.run(entry.units * share / shares, entry.units * (share + 1) / shares, arguments)
+            turn.set((turn.get() + threads - shares) % threads)
+            cursor.set(entry.following)
 
 
 @cache
 def walker() -> Any:
     """A function `(table, first word, entries, frame, room for one entry's arguments)` that returns the status.
 
-    It releases the GIL.
+    It releases the GIL. An entry that is worth waking the threads for takes the rest of its wave with it.
     """
-    module = Module()
+    _write_wave(module := Module())
     f = module.function("walk", I64, PTR, I32, I32, PTR, PTR)
     table, start, entries, frame, arguments = f.parameters
-    cursor = Variable(table.at(I64, start.cast("sext", I64)))
-    with f.loop(0, entries.cast("sext", I64)):
-        entry = cursor.get()
-        routine, units, times, grain, count = (entry.load(kind, n) for n, kind in enumerate((PTR, I64, I64, I64, I64)))
-        units *= frame.load(I64, times)
-        with f.loop(0, count) as index:
-            pair = entry.at(I64, index * 2 + 5)
-            arguments.store(frame.load(I64, pair.load(I64)) + pair.load(I64, 1), index)
-        shared = units >= grain * 2
-        with f.when(shared):
-            f.call("torch_parallel_for", I32, f.constant(0), units, grain, routine, arguments)
+    cursor, remaining = Variable(table.at(I64, start.cast("sext", I64))), Variable(entries.cast("sext", I64))
+    zero, threads, job = f.constant(0), frame.load(I64, THREADS), f.stack(I64, 4)
+
+    def take() -> _Reader:
+        entry = _Reader(cursor.get(), frame)
+        cursor.set(entry.following)
+        remaining.set(remaining.get() - 1)
+        return entry
+
+    with f.forever() as finished:
+        f.exit_unless(remaining.get() > 0, finished)
+        first, entry = cursor.get(), take()
+        with f.when(shared := (entry.units >= entry.grain * 2) & (threads > 1)):
+            room, goes_on = Variable(entry.count), Variable(entry.with_next)
+            with f.forever() as gathered:
+                f.exit_unless(goes_on.get() & (remaining.get() > 0), gathered)
+                room.set(room.get().intrinsic("smax", (other := take()).count))
+                goes_on.set(other.with_next)
+            for index, word in enumerate((first, cursor.get(), frame, room.get())):
+                job.store(word, index)
+            f.call("torch_parallel_for", I32, zero, threads, f.constant(1), Reg(f, "@wave", PTR), job)
         with f.when(~shared):
-            f.call(routine, VOID, f.constant(0), units, arguments)
+            entry.run(zero, entry.units, arguments)
         with f.when(frame.load(I64, STATUS).test("ne", 0)):
             f.leave(frame.load(I64, STATUS))
-        cursor.set(entry.at(I64, count * 2 + 5))
     f.leave(0)
     library = jit.Library(module)
     walk = ctypes.CFUNCTYPE(ctypes.c_int64)(library.address("walk"))  # takes arrays, which pass fastest undeclared

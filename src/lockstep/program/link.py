@@ -59,6 +59,8 @@ class Linked:
                     self.entries[node] = Entry(
                         routines.partition().address, 1, 1, [*addresses, *_plain(node.flags.size)]
                     )
+            if node in plan.with_next:
+                self.entries[node] = self.entries[node]._replace(with_next=True)
 
     def address(self, value: Value, elements: int = 0) -> Argument:
         return self.address_of(self.places[value], elements * value.dtype.itemsize)
@@ -122,6 +124,13 @@ class Linked:
         generator = _plain(*fields.generator_parts(torch.default_generator))
         numbers = _plain(node.bits or node.result.size, twister.threshold(node.probability))
         return Entry(routine.address, 1, 1, [*generator, self.address(node.result), *numbers])
+
+
+def can_join_wave(node: Node) -> bool:
+    """Not those that may share out their own work, which they can't do from inside a parallel region."""
+    if isinstance(node, Matmul):
+        return not blas.suits(node)
+    return isinstance(node, Launch) or (isinstance(node, Attention) and node.grad is None)
 
 
 def _workers(*lengths: int) -> tuple[int, int]:

@@ -20,6 +20,7 @@ from lockstep.fuse.chunks import chunk_counts, in_chunks
 from lockstep.fuse.commit import can_fail
 from lockstep.fuse.ir import Kernel
 from lockstep.fuse.text import fused_text
+from lockstep.fuse.waves import in_waves
 from lockstep.graph import run, schema
 from lockstep.graph.ir import CPU, Graph, Measure, Node, Op, Value
 from lockstep.graph.loops import Bernoulli, takes
@@ -32,7 +33,7 @@ from lockstep.plan.check import verify_plan, with_poison
 from lockstep.plan.memory import Place, plan_memory
 from lockstep.program import costs, driver, memory
 from lockstep.program.formulas import Words
-from lockstep.program.link import Linked
+from lockstep.program.link import Linked, can_join_wave
 from lockstep.program.measured import Late, patches
 from lockstep.program.planned import Bases, CallMemory, LibraryCall, PlannedGraph
 from lockstep.program.sized import Recent
@@ -90,7 +91,8 @@ class _Code(PlannedGraph):
         self.lowered = lowered
         varies = lowered.signature is not None or any(isinstance(node, Measure) for node in graph.nodes)
         self._offsets = DeferredAllocator(tight=bool(lowered.budget)) if varies else None
-        super().__init__(graph, plan_memory(graph, deferred=self._offsets))
+        graph, with_next = in_waves(graph, can_join_wave, 1 if lowered.budget else torch.get_num_threads())
+        super().__init__(graph, plan_memory(graph, deferred=self._offsets, with_next=with_next))
         self._strict, self._verified = is_strict(), False
         nodes = with_poison(graph, self.plan) if self._strict else graph.nodes
         self.linked = Linked(graph, self.plan, (*nodes, *graph.undo.values()))

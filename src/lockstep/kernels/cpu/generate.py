@@ -19,7 +19,7 @@ from lockstep.graph.loops import Const
 from lockstep.graph.sizes import Size
 from lockstep.kernels.cpu import elements
 from lockstep.kernels.cpu.elements import IN_MEMORY, IN_REGISTERS
-from lockstep.kernels.cpu.schedule import BLOCK, Schedule, Varies
+from lockstep.kernels.cpu.schedule import BLOCK, COLUMNS, Schedule, Varies
 from lockstep.native.ir import I32, I64, PTR, VOID, Module, Reg, Type, Variable
 from lockstep.native.scratch import Scratch
 
@@ -74,16 +74,23 @@ class _Writer:
         if not kernel.inner:
             self._row((first * BLOCK, (end * BLOCK).intrinsic("smin", length)))
             return
+        rows = length * self._size(prod(kernel.outer))
+        if self.schedule.by_columns:
+            with f.loop(0, rows) as row:
+                self._row_at(row, (first * COLUMNS, (end * COLUMNS).intrinsic("smin", width)))
+            return
         with f.loop(first, end) as unit:
             band, start = unit / blocks, unit % blocks * BLOCK
             columns = (start, (start + BLOCK).intrinsic("smin", width)) if self.schedule.in_blocks else None
-            with self._rows_of(band, length * self._size(prod(kernel.outer)), columns) as row:
-                places = list(map(self._size, dense_strides((1, *kernel.outer))))
-                self.row_indices = [row / places[0]]
-                self.row_indices += [
-                    row / place % self._size(size) for place, size in zip(places[1:], kernel.outer, strict=True)
-                ]
-                self._row(columns)
+            with self._rows_of(band, rows, columns) as row:
+                self._row_at(row, columns)
+
+    def _row_at(self, row: Reg, columns: tuple[Reg, Reg] | None) -> None:
+        outer = self.kernel.outer
+        places = list(map(self._size, dense_strides((1, *outer))))
+        self.row_indices = [row / places[0]]
+        self.row_indices += [row / place % self._size(size) for place, size in zip(places[1:], outer, strict=True)]
+        self._row(columns)
 
     @contextmanager
     def _rows_of(self, band: Reg, rows: Reg, columns: tuple[Reg, Reg] | None) -> Iterator[Reg]:

@@ -14,6 +14,9 @@ from lockstep.graph.sizes import Size, hint
 BLOCK = 4096
 """Elements of a long row in one unit of work."""
 
+COLUMNS = 64
+"""Elements of every row in one unit of a scatter that is shared by columns."""
+
 WRITES = ("store", "store_if", "scatter", "accumulate")
 
 _MATH_COST = 16
@@ -21,6 +24,7 @@ _FILLS_REGISTERS = 64
 _WORTH_KEEPING = 6  # the cost from which a value is kept for a later pass and not computed again
 _SCRATCH_BYTES = 1 << 18
 _WORK_PER_THREAD = 1 << 17  # elements times cost. Less takes about as long as waking a thread.
+_NEVER_SHARED = 1 << 60
 
 
 class Varies(IntEnum):
@@ -49,6 +53,7 @@ class Schedule:
         self.cost = sum(map(self._own_cost, range(len(kernel.body))))
         divisible = len(kernel.inner) == 1 and not kernel.has("reduce", "store_row") and hint(kernel.width) >= 2 * BLOCK
         self.in_blocks = divisible
+        self.by_columns = kernel.serial and _keeps_to_columns(kernel)
 
     @cached_property
     def passes(self) -> list[list[int]]:
@@ -124,6 +129,30 @@ class Schedule:
         )
         elements, blocks = rows * width, -(-width // BLOCK) if self.in_blocks else 1
         units = (bands or rows) * blocks if kernel.inner else -(-rows // BLOCK)
-        if kernel.serial:
-            return units, max(units, 1)
+        if self.by_columns:
+            units = -(-width // COLUMNS)
+        elif kernel.serial:
+            return units, _NEVER_SHARED
         return units, max(1, _WORK_PER_THREAD * units // max(elements * self.cost, elements, 1))
+
+
+def _keeps_to_columns(kernel: Kernel) -> bool:
+    """Whether a scatter moves only by whole rows, so that each column can be done apart, in the same order."""
+    width = kernel.width
+    if len(kernel.inner) != 1 or type(width) is Size or width < 2 * COLUMNS or not kernel.has("scatter"):
+        return False
+    whole: list[bool] = []  # whether each instruction's value is a multiple of the width
+    for op, dtype, args, _, _, detail in kernel.body:
+        if op == "const":
+            whole.append(not dtype.is_floating_point and int(detail) % width == 0)
+        elif op in ("add", "sub", "where"):
+            whole.append(whole[args[-2]] and whole[args[-1]])
+        else:
+            whole.append(op == "mul" and any(whole[arg] for arg in args))
+    return all(
+        each.strides[-1] == 1
+        and all(type(stride) is int and stride % width == 0 for stride in each.strides[:-1])
+        and all(whole[shift] for shift in each.args[1:])
+        for each in kernel.body
+        if each.op == "scatter"
+    )

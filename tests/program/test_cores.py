@@ -1,0 +1,124 @@
+"""Work is cut into shares for many threads, and the results have the same bits however it is cut."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from operators.against_eager import agree, copied, nodes_of, observe, programs
+from torch.nn import functional as F
+
+import lockstep
+from lockstep.fuse.ir import Launch
+from lockstep.kernels.cpu import blas
+from lockstep.kernels.cpu.schedule import Schedule
+from lockstep.program import native
+
+COUNTS = (1, 2, 3, 16, 64)
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def plans(monkeypatch):
+    """The plan of each program that is linked. BLAS is left out, since it makes no promise about its bits."""
+    found, real = [], native.plan_memory
+    monkeypatch.setattr(blas, "suits", lambda node: False)
+    monkeypatch.setattr(native, "plan_memory", lambda *args, **named: found.append(real(*args, **named)) or found[-1])
+    return found
+
+
+def require_same_bits(function, *args, **options):
+    """One program is linked for a single thread, and another for many."""
+    seen = []
+    for linked_for, counts in ((1, (1, 3)), (4, COUNTS)):
+        compiled = lockstep.compile(lambda *args: function(*args), **options)
+        with threads(linked_for):
+            for _ in range(2):
+                observe(compiled, copied(args))
+        for count in counts:
+            with threads(count):
+                seen.append(observe(compiled, copied(args)))
+            assert lockstep.stats(compiled).compiled
+    for each in seen[1:]:
+        torch.testing.assert_close(each, seen[0], rtol=0, atol=0)
+
+
+def leaves(*shapes):
+    torch.manual_seed(0)
+    return [(torch.randn(shape) / 8).requires_grad_() for shape in shapes]
+
+
+def test_sums():
+    require_same_bits(lambda x: (x.sum(), x.sum(0), x.softmax(-1)), torch.randn(700, 900))
+
+
+@pytest.mark.parametrize(("clips", "dynamic"), [(True, False), (False, True)])
+def test_a_training_step_runs_in_waves(clips, dynamic, plans):
+    def step(ids, *weights):
+        table, gate, up, down, bias = weights
+        x = F.dropout(F.embedding(ids, table), 0.1)
+        loss = (x + (F.silu(x @ gate) * (x @ up + bias)) @ down).square().mean()
+        grads = torch.autograd.grad(loss, weights)
+        with torch.no_grad():
+            scale = (1 + sum(grad.square().sum() for grad in grads)).rsqrt() if clips else 1
+            for weight, grad in zip(weights, grads, strict=True):
+                weight.sub_(grad * scale)
+        return loss.detach()
+
+    args = torch.randint(50, (1100,)), *leaves((50, 200), (200, 300), (200, 300), (300, 200), (300,))
+    require_same_bits(step, *args, dynamic=dynamic)
+    assert not plans[0].with_next and len(plans[-1].with_next) >= 6
+    with threads(5):
+        agree(step, *args, library_calls=None)
+
+
+@pytest.mark.parametrize("drawn_before", [0, 1, 623])
+@pytest.mark.parametrize("count", [1 << 17, 32 * 4096 + 1, 312 * 1024, 300_007])
+def test_shares_of_a_mask_continue_eagers_stream(drawn_before, count):
+    def draw(x):
+        skipped = torch.rand(drawn_before)
+        return F.dropout(x, 0.5), torch.empty_like(x, dtype=torch.bool).bernoulli_(0.9), skipped
+
+    compiled, args = lockstep.compile(draw), (torch.ones(count),)
+    expected = observe(draw, args)
+    observe(compiled, args)
+    for each in COUNTS:
+        with threads(each):
+            torch.testing.assert_close(observe(compiled, args), expected, rtol=0, atol=0)
+        assert lockstep.stats(compiled).compiled
+
+
+SCATTERS = {
+    "rows": (True, lambda x, ids: x.new_zeros(9, 300).index_add(0, ids, x)),
+    "two indices": (True, lambda x, ids: x.new_zeros(9, 3, 300).index_put((ids, ids % 3), x, accumulate=True)),
+    "the last write wins": (True, lambda x, ids: x.new_zeros(9, 300).index_copy(0, ids, x)),
+    "columns": (False, lambda x, ids: x.new_zeros(2000, 9).index_add(1, ids[:300], x)),
+    "windows": (False, lambda x, ids: torch.ops.aten.unfold_backward(x, [1999 * 7 + 300], 0, 300, 7)),
+}
+
+
+@pytest.mark.parametrize("name", SCATTERS)
+def test_a_scatter_is_shared_only_if_its_columns_never_meet(name):
+    (is_shared, scatter), args = SCATTERS[name], (torch.randn(2000, 300), torch.randint(9, (2000,)))
+    with programs() as graphs, threads(1):
+        agree(scatter, *args)
+    (kernel,) = (node.kernel for node in nodes_of(graphs, Launch) if node.kernel.serial)
+    assert Schedule(kernel).by_columns == is_shared
+    require_same_bits(scatter, *args)
+
+
+def test_the_prediction_runs():
+    script = Path(__file__).parents[2] / "benchmarks/cores.py"
+    printed = subprocess.check_output([sys.executable, script, "small_mlp", "--rounds", "1"], text=True)
+    assert "64 cores, predicted" in printed and "x matmul_" in printed
