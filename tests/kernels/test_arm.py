@@ -36,6 +36,7 @@ def test_a_products_sums_stay_in_registers(target, dtype, monkeypatch):
     by_lane = re.findall(r"fmla\S*\s+(v\d+).*\[\d\]", blocks[0])
     assert len(by_lane) == blocks[0].count("fmla") and len(set(by_lane)) == 24
     loads = re.findall(r"^\s*ld\S+\s+(\S)", blocks[0], re.MULTILINE)
+    loads.remove("x")  # the address to fetch ahead
     assert set(loads) == {"q"} and len(loads) <= len(by_lane) / 3
 
 

@@ -82,3 +82,17 @@ def test_a_16_bit_weight_is_read_as_it_is():
     with programs() as graphs:
         agree(F.linear, *(torch.randn(each).bfloat16() for each in ((2, 80), (50, 80), (50,))), library_calls=1)
     assert [node.right.dtype for node in nodes_of(graphs, Matmul)] == [torch.bfloat16]
+
+
+@pytest.mark.parametrize(("bits", "registers"), [(512, 32), (256, 16)])
+def test_operands_that_are_packed_or_read_in_place_and_fetched_ahead(bits, registers, monkeypatch):
+    """Several blocks each way, with a pitch of 4 KB among them. A transposed left operand is packed."""
+    monkeypatch.setattr(routines, "vector_bits", lambda: bits)
+    monkeypatch.setattr(jit.Target, "vector_registers", registers)
+    torch.manual_seed(0)
+    for rows, depth, columns in ((17, 1024, 530), (301, 707, 499), (1024, 70, 1100), (40, 3000, 5)):
+        left, right = torch.randn(rows, depth), torch.randn(depth, columns)
+        found = multiplied(left, right)
+        torch.testing.assert_close(found, (left.double() @ right.double()).float(), atol=2e-4, rtol=0)
+        assert torch.equal(multiplied(left.mT.contiguous().mT, right, units=3), found)
+        assert torch.equal(multiplied(left, right.mT.contiguous().mT), found)

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import torch
 
+from lockstep.kernels.cpu import lookahead
 from lockstep.kernels.cpu.elements import IN_MEMORY, from_memory
 from lockstep.native.ir import F32, I16, I32, I64, PTR, VOID, Function, Module, Reg, Type, Variable
 
 LEFT, RIGHT, OUT = range(3)
 TABLE_SLACK = 32  # entries past a table's end, which repeat its last so that a whole panel can always be read
 _MOST_DIMS = 8
-_UNROLL = 4
+UNROLL = 4
 
 
 class Tiling(NamedTuple):
@@ -45,6 +46,15 @@ class Tiling(NamedTuple):
 
     def load_right(self, address: Reg, lanes: int, index: Reg | int = 0) -> Reg:
         return from_memory(address.load(self.stored.times(lanes), index), self.dtype)
+
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether a tile can take the left operand an element at a time, from where it lies."""
+        return self.pairing == 1 and not self.by_lane
+
+    @property
+    def stored_left(self) -> Type:
+        return self.stored if self.pairing == 2 else self.element
 
     @property
     def columns(self) -> int:
@@ -182,17 +192,21 @@ def _joined(parts: list[Reg]) -> Reg:
     return whole
 
 
-def write_tile(module: Module, name: str, tiling: Tiling, vectors: int) -> None:
-    """`name(left panel, right panel, depth, result, its rows' offsets, rows, whether to add to what is there)`."""
-    f = module.function(name, VOID, PTR, PTR, I64, PTR, PTR, I64, I64)
-    left, right, depth, out, offsets, rows, adds = f.parameters
+def write_tile(module: Module, name: str, tiling: Tiling, vectors: int, in_place: bool = False) -> None:
+    """`name(right panel, depth, result, its rows' offsets, rows, whether to add to it, lookahead, left panel)`.
+
+    With `in_place` the last is the left operand itself, followed by the offsets of its rows and of its steps of depth.
+    """
+    f = module.function(name, VOID, PTR, I64, PTR, PTR, I64, I64, PTR, *[PTR] * (3 if in_place else 1))
+    right, depth, out, offsets, rows, adds, ahead, left, *tables = f.parameters
     element, lanes = tiling.element, tiling.lanes
     vector = element.times(lanes)
     for row in range(tiling.rows):
         for lane in (0, vectors * lanes - 1):
             f.prefetch(out.at(element, offsets.load(I64, row) + lane))
     sums = [[Variable(f.constant(0, vector)) for _ in range(vectors)] for _ in range(tiling.rows)]
-    pitches = (tiling.row_pitch, vectors * lanes)
+    pitches = (I64.bits // element.bits if in_place else tiling.row_pitch, vectors * lanes)
+    lines = [left.at(element, tables[0].load(I64, row)) for row in range(tiling.rows * in_place)]
 
     def multiplied(factor: Reg, column: Reg, total: Reg) -> Reg:
         if tiling.pairing == 1:
@@ -203,18 +217,26 @@ def write_tile(module: Module, name: str, tiling: Tiling, vectors: int) -> None:
     def multiply(factors: Reg, columns: Reg, step: int) -> None:
         loaded = [columns.load(vector, step * pitches[1] + each * lanes) for each in range(vectors)]
         together = lanes if tiling.by_lane else 1
+        offset = factors.load(I64, step) if in_place else None
         for row, totals in enumerate(sums):
-            if row % together == 0:
+            if offset is not None:
+                group = lines[row].load(element, offset)
+            elif row % together == 0:
                 group = factors.load(element.times(together), step * pitches[0] + row)
             factor = group.lane(row % together).splat(lanes)
             for column, total in zip(loaded, totals, strict=True):
                 total.set(multiplied(factor, column, total.get()))
 
-    panels = [Variable(left), Variable(right)]
-    for steps, count in ((_UNROLL, depth & -_UNROLL), (1, depth & (_UNROLL - 1))):
-        with _advancing(f, panels, element, [steps * pitch for pitch in pitches], count, steps) as places:
-            for step in range(steps):
-                multiply(*places, step)
+    panels = [Variable(tables[1] if in_place else left), Variable(right)]
+    with (
+        lookahead.fetching(ahead) as fetch,
+        _advancing(f, panels, element, [UNROLL * pitch for pitch in pitches], depth & -UNROLL, UNROLL) as places,
+    ):
+        fetch()
+        for step in range(UNROLL):
+            multiply(*places, step)
+    with _advancing(f, panels, element, [*pitches], depth & (UNROLL - 1), 1) as places:
+        multiply(*places, 0)
 
     for row, totals in enumerate(sums):
         with f.when(rows <= row):

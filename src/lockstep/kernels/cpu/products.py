@@ -1,7 +1,8 @@
 """Lockstep's own matrix product, for operands with any strides, and with several dimensions to an axis.
 
 A block of the right operand is copied into panels that stay in the second-level cache. Strips of the left operand
-pass over it, a tile at a time. Threads divide the result and never the depth, so the bits don't depend on their number.
+pass over it a tile at a time, from where they lie if that suits the cache, while the next ones are fetched.
+Threads divide the result and never the depth, so the bits don't depend on their number.
 A product with only a few rows goes to `thin.py` instead.
 """
 
@@ -12,9 +13,9 @@ from math import prod
 from typing import Any
 
 from lockstep.graph.loops import Matmul
-from lockstep.kernels.cpu import panels, thin
+from lockstep.kernels.cpu import lookahead, panels, thin
 from lockstep.kernels.cpu.panels import LEFT, OUT, RIGHT, TABLE_SLACK, Tiling
-from lockstep.native.ir import I8, I64, PTR, VOID, Module, Reg, Variable
+from lockstep.native.ir import I1, I8, I64, PTR, VOID, Module, Reg, Variable
 from lockstep.native.scratch import Scratch
 
 NAME = "product"
@@ -31,6 +32,9 @@ _DEPTH_BYTES = 1280
 _FEW_RESULTS, _SHORT_DEPTH = 64, 48
 _MOST_COLUMNS = 1024
 _STRIP = 48
+_LEAD = 3  # strips, during which the next block of the right operand is fetched
+_CACHED = 1 << 16  # elements of an operand that is likely to be in the cache already
+_WAYS, _WAY_BYTES = 8, 4096  # of the smallest first-level caches
 _CHUNK = 16  # steps of depth that are packed across a whole block, where each is a row in memory
 _PACKING_COST = 8  # of one element, in multiplications
 _WORK_PER_THREAD = 1 << 18  # multiplications
@@ -80,10 +84,13 @@ def _merged(axis: Sequence[Dim]) -> list[Dim]:
 
 def write(module: Module, tiling: Tiling) -> None:
     panels.write_offsets(module)
+    lookahead.write(module)
     panels.write_pack(module, "pack_left", tiling, tiling.rows, is_narrow=tiling.pairing == 2)
     panels.write_pack(module, "pack_right", tiling, tiling.piece, is_narrow=True)
     for vectors in _tile_widths(tiling):
         panels.write_tile(module, f"tile{vectors}", tiling, vectors)
+        if tiling.reads_in_place:
+            panels.write_tile(module, f"tile{vectors}_in_place", tiling, vectors, in_place=True)
     if tiling.pairing == 1:
         thin.write(module, tiling)
     _Block(module, tiling).write()
@@ -133,7 +140,7 @@ def _write_sharing(module: Module, tiling: Tiling) -> None:
         found = []
         for operand in (LEFT, RIGHT, OUT):
             f.call("offsets", VOID, table, _axis(arguments, BATCH), f.constant(operand), index, f.constant(1))
-            element = tiling.stored if operand == RIGHT or (operand == LEFT and tiling.pairing == 2) else tiling.element
+            element = (tiling.stored_left, tiling.stored, tiling.element)[operand]
             found.append(arguments.load(PTR, operand).at(element, table.load(I64)))
         return found
 
@@ -161,11 +168,12 @@ class _Block:
         scratch = Scratch(f, inner=True)
         self.left_panels = scratch.take(tiling.element, _STRIP // tiling.rows * tiling.row_pitch * most_words)
         self.right_panels = scratch.take(tiling.element, self.room)
+        self.ahead = lookahead.Lookahead(scratch)
         self.spare = f.stack(tiling.element, tiling.rows * tiling.columns)
         self.spare_rows = f.stack(I64, tiling.rows)
         self.unbroken = f.stack(I8, _MOST_COLUMNS)  # at each tile's first column: whether its rows are contiguous
 
-    def _tables(self, axis: int, operands: tuple[int, int], start: Reg, count: Reg, most: int) -> list[Reg]:
+    def _tables(self, axis: int, operands: tuple[int, ...], start: Reg, count: Reg, most: int) -> list[Reg]:
         f = self.f
         tables = [f.stack(I64, most + TABLE_SLACK) for _ in operands]
         for table, operand in zip(tables, operands, strict=True):
@@ -196,6 +204,7 @@ class _Block:
             "smin", _MOST_COLUMNS
         ) & -tiling.columns
         breadth = self._evenly(end_column - first_column, fitting, tiling.columns)
+        is_large = (end_row - first_row + end_column - first_column) * length > _CACHED
         with f.loop(first_column, end_column, breadth) as column:
             columns = breadth.intrinsic("smin", end_column - column)
             right_columns, out_columns = self._tables(COLUMNS, (RIGHT, OUT), column, columns, _MOST_COLUMNS)
@@ -210,11 +219,55 @@ class _Block:
                 adds = adding | start
                 left_steps, right_steps = self._tables(DEPTH, (LEFT, RIGHT), start, depth, self.most_depth)
                 self._pack_right(right_columns, columns, right_steps, depth)
+                in_place = self._reads_in_place(left_steps, depth)
                 with f.loop(first_row, end_row, _STRIP) as row:
                     rows = (end_row - row).intrinsic("smin", _STRIP)
                     left_rows, out_rows = self._tables(ROWS, (LEFT, OUT), row, rows, _STRIP)
-                    self._pack_left(left_rows, rows, left_steps, depth)
-                    self._multiply(out_rows, rows, out_columns, columns, tiling.words(depth), adds)
+                    with f.when(~in_place):
+                        self._pack_left(left_rows, rows, left_steps, depth)
+                    with f.when(is_large):
+                        self._look_ahead(row, column, breadth, start, thickness)
+                        tiles = _parts(rows, tiling.rows) * _parts(columns, tiling.columns)
+                        self.ahead.spread_over(tiles * (tiling.words(depth) / panels.UNROLL))
+                    left = in_place, left_rows, left_steps
+                    self._multiply(left, out_rows, rows, out_columns, columns, tiling.words(depth), adds)
+
+    def _reads_in_place(self, steps: Reg, depth: Reg) -> Reg:
+        """Steps that lie far apart would not stay in the cache, nor would too many rows in one of its sets."""
+        if not self.tiling.reads_in_place:
+            return self.f.constant(0, I1)
+        span = steps.load(I64, (depth - 1).intrinsic("smax", 0)) - steps.load(I64)
+        is_near = panels.consecutive(steps, 4) | (span < _CACHED // 2)
+        if self.tiling.rows < _WAYS:
+            return is_near
+        pitch = _axis(self.arguments, ROWS).load(I64, 2 + LEFT) * (self.element.bits // 8)
+        return is_near & (pitch & (_WAY_BYTES - 1)).test("ne", 0)
+
+    def _look_ahead(self, row: Reg, column: Reg, breadth: Reg, start: Reg, thickness: Reg) -> None:
+        """List the left operand's next strip, and in the last few strips a part of the right one's next block."""
+        f, tiling, length = self.f, self.tiling, self.arguments.load(I64, DEPTH)
+        first_row, end_row, _, end_column = f.parameters[4:]
+        wraps, strips = start + thickness >= length, _parts(end_row - row, _STRIP)
+        next_start, next_column = wraps.select(f.constant(0), start + thickness), wraps.select(column + breadth, column)
+
+        def add(operand: int, axis: int, first: Reg, count: Reg, step: Reg, part: Reg, parts: Reg) -> None:
+            depth = thickness.intrinsic("smin", length - step)
+            (across,) = self._tables(axis, (operand,), first, count, _MOST_COLUMNS if axis == COLUMNS else _STRIP)
+            (along,) = self._tables(DEPTH, (operand,), step, depth, self.most_depth)
+            by_steps = panels.consecutive(across, 4)
+            runs, within = by_steps.select(along, across), by_steps.select(across, along)
+            low, high = (by_steps.select(depth, count) * edge / parts for edge in (part, part + 1))
+            matrix = self.matrices[operand], (tiling.stored_left, tiling.stored)[operand]
+            self.ahead.add(*matrix, runs.at(I64, low), high - low, within, by_steps.select(count, depth))
+
+        self.ahead.clear()
+        with f.when((strips > 1) | (next_column < end_column)):
+            next_row, step = (strips > 1).select(row + _STRIP, first_row), (strips > 1).select(start, next_start)
+            add(LEFT, ROWS, next_row, (end_row - next_row).intrinsic("smin", _STRIP), step, *map(f.constant, (0, 1)))
+        with f.when((strips <= _LEAD) & (next_column < end_column)):
+            parts = _parts(end_row - first_row, _STRIP).intrinsic("smin", _LEAD)
+            columns = breadth.intrinsic("smin", end_column - next_column)
+            add(RIGHT, COLUMNS, next_column, columns, next_start, parts - strips, parts)
 
     def _thin(self, first_row: Reg, end_row: Reg, first_column: Reg, end_column: Reg) -> Reg:
         """Do the columns that `thin` can, and return the first of the rest."""
@@ -272,19 +325,28 @@ class _Block:
             source = (self.matrices[LEFT], across.at(I64, row), along.at(I64, step))
             f.call("pack_left", VOID, panel, pitch, *source, chunk.intrinsic("smin", depth - step))
 
-    def _multiply(self, out_rows: Reg, rows: Reg, out_columns: Reg, columns: Reg, depth: Reg, adds: Reg) -> None:
+    def _multiply(
+        self, left: Sequence[Reg], out_rows: Reg, rows: Reg, out_columns: Reg, columns: Reg, depth: Reg, adds: Reg
+    ) -> None:
         """A tile whose rows are not contiguous in the result is computed aside, and moved an element at a time."""
         f, tiling, out = self.f, self.tiling, self.matrices[OUT]
+        in_place, left_rows, left_steps = left
         with f.loop(0, rows, tiling.rows) as row, f.loop(0, columns, tiling.columns) as column:
             height, width = (rows - row).intrinsic("smin", tiling.rows), columns - column
             direct = self.unbroken.load(I8, column).test("ne", 0)
-            operands = (self._left_panel(row, depth), self.right_panels.at(self.element, column * depth), depth)
             target = direct.select(out.at(self.element, out_columns.load(I64, column)), self.spare)
             lines = direct.select(out_rows.at(I64, row), self.spare_rows)
             narrow = self._is_narrow(width)
+            right = self.right_panels.at(self.element, column * depth)
+            common = right, depth, target, lines, height, direct.select(adds, 0), self.ahead.words
             for vectors in _tile_widths(tiling):
                 with f.when(narrow if vectors == 1 else ~narrow):
-                    f.call(f"tile{vectors}", VOID, *operands, target, lines, height, direct.select(adds, 0))
+                    with f.when(~in_place):
+                        f.call(f"tile{vectors}", VOID, *common, self._left_panel(row, depth))
+                    if tiling.reads_in_place:
+                        with f.when(in_place):
+                            tables = left_rows.at(I64, row), left_steps
+                            f.call(f"tile{vectors}_in_place", VOID, *common, self.matrices[LEFT], *tables)
             with f.when(~direct), f.loop(0, height) as line:
                 start = out.at(self.element, out_rows.load(I64, row + line))
                 with f.loop(0, width.intrinsic("smin", tiling.columns)) as lane:
