@@ -28,7 +28,7 @@ LONG := $(foreach each,3.12 3.13,'tests/capture/test_language.py::test_other_pyt
 	tests/ranks/test_converge.py::test_two_ranks_reach_one_verdict_and_write_one_report \
 	tests/tools/test_bench.py::test_figures_are_recorded_and_then_each_planted_fault_is_caught
 
-.PHONY: demo test gate sweep-long sweep-operators sweep-models sweep-large sweep-triton gpu $(GPU_PARTS)
+.PHONY: demo test gate sweep-long sweep-operators sweep-models sweep-large sweep-triton sweep-versions gpu $(GPU_PARTS)
 
 demo: .venv/demo-installed
 	$(BIN)/lockstep converge --steps 300 --out runs/demo
@@ -55,6 +55,11 @@ sweep-models: .venv/test-installed
 
 sweep-large: .venv/test-installed
 	$(BIN)/pytest tests/sweeps/large.py
+
+sweep-versions: | $(BIN)/python
+	$(BIN)/python -m pip install uv
+	OMP_WAIT_POLICY=passive PYTHONPATH=src:tests $(BIN)/python -m sweeps.versions -rs -n 2 --dist worksteal \
+		$(addprefix --deselect=,$(LONG)) $(SWEEP_FLAGS)
 
 sweep-triton: .venv/test-installed
 	PYTHONPATH=tests $(BIN)/pytest -p gpu.on_triton $(ON_TRITON) $(SWEEP_FLAGS)

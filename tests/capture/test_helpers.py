@@ -10,11 +10,14 @@ from capture.harness import compare
 from torch import Tensor
 from torch.nn import functional
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has no torch.jit.script")
+
 
 def script(function):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it is deprecated
-        return torch.jit.script(function)
+        return torch.jit.script(function) if HAS_TORCHSCRIPT else function
 
 
 def growing(function, count=6):
@@ -62,6 +65,7 @@ def appends(x: Tensor, widths: list[float]):
     return x * len(widths) if torch.jit.is_scripting() else -x
 
 
+@needs_torchscript
 def test_a_script_gets_copies_and_knows_that_it_is_one():
     def f(x):
         widths = [2]
@@ -91,7 +95,8 @@ def traced():
         return torch.jit.trace(lambda x: x if len(x) == 1 else -x, torch.ones(1, 4))
 
 
-@pytest.mark.parametrize("helper", (compares_a_shape, joins_a_shape, traced()))
+@needs_torchscript
+@pytest.mark.parametrize("helper", (compares_a_shape, joins_a_shape, HAS_TORCHSCRIPT and traced()))
 def test_a_script_that_python_would_run_differently_is_a_break(helper):
     assert "TorchScript" in compare(growing(lambda x: helper(x) + 1), breaks=1).warnings[0]
 
@@ -102,6 +107,7 @@ def refuses(x: Tensor):
     return x + 1
 
 
+@needs_torchscript
 def test_a_script_raises_its_own_exception():
     def f(x):
         try:

@@ -19,6 +19,8 @@ USES = {
     "scalars": lambda x: x.sum() / x.numel() + x.shape[1] ** -0.5 + math.prod(x.shape) + x.shape.numel(),
     "results": lambda x: (x.shape, x.t().stride(), x.nbytes, f"{x.shape} by {x.size(0):>3}", x.is_contiguous()),
     "comparisons": lambda x: x + 1 if x.shape == (x * 2).shape and x.is_same_size(-x) and x.size(1) > 3 else x,
+    "order": lambda x: (x.shape != x.t().shape, x.shape < (9, 0), x.size() >= (1,), x.shape[:0] in {(): 1}),
+    "libraries": lambda x: F.mse_loss(x, x * 2),
     "limits": lambda x: F.pad(x, (0, max(20 - x.size(1), 0)))[:, : min(x.size(1), 50)],
     "broadcast": lambda x: x.new_ones(torch._C._infer_size(x[:, :1].shape, x[None].shape)),
     "in place": lambda x: (y := x * 2, y.size(0), y.unsqueeze_(0), y.size(0), y.size(1)),

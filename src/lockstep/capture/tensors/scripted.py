@@ -21,7 +21,7 @@ _FLOATS_FROM_INTEGERS = ("aten::pow", "aten::round", "prim::max", "prim::min")  
 _EXACT_TYPES = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str, "NoneType": type(None)}
 
 
-@type_rule(torch.jit.ScriptFunction)
+@type_rule(*filter(None, [getattr(torch.jit, "ScriptFunction", None)]))  # PyTorch is removing TorchScript
 def _call_scripted(rec: TensorRecording, scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
     if rec.frames and rec.frames[-1].code.code is prelude.as_script.__code__:
         raise Break(f"the TorchScript function {scripted.name}() raises an exception when it runs as Python")

@@ -17,13 +17,15 @@ from lockstep.capture.contents import items_of, listed
 from lockstep.capture.heap import base_of
 from lockstep.capture.interpreter import prelude
 from lockstep.capture.pure import derive, pinned
-from lockstep.capture.registry import Break, methods, rule
+from lockstep.capture.registry import Break, methods, redirect, rule
 from lockstep.capture.rules.operators import CONTAINERS
 from lockstep.capture.tensors.recording import TensorRecording
 from lockstep.capture.values import TUPLE_LIKE
 
 TUPLE_LIKE.add(torch.Size)
 CONTAINERS.add(torch.Size)
+for _inherited in methods(torch.Size, "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __hash__"):  # its own on Python 3.14
+    redirect(_inherited, getattr(tuple, _inherited.__name__))
 
 
 def shape_of(rec: TensorRecording, tensor: torch.Tensor) -> torch.Size:
