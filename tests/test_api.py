@@ -18,7 +18,6 @@ from torch import nn
 
 import lockstep
 from lockstep import backends
-from lockstep.capture import dispatch
 from lockstep.capture.tensors.builder import TraceBuilder
 from lockstep.capture.tensors.recording import TensorRecording
 from lockstep.errors import Unsupported
@@ -330,14 +329,6 @@ def test_only_the_line_that_the_backend_refuses_runs_eagerly(monkeypatch):
     with pytest.warns(lockstep.EagerWarning, match=f":{step.__code__.co_firstlineno + 2}: .*no kernel") as caught:
         assert all(torch.equal(f(X), step(X)) for _ in range(3))
     assert (len(caught), lockstep.stats(f).graphs, lockstep.stats(f).compiled) == (1, 2, True)
-
-
-def test_a_newer_python_runs_eagerly(monkeypatch):
-    monkeypatch.setattr(dispatch, "VERSION", (3, 99))
-    f = lockstep.compile(lambda x: x + 1)
-    with pytest.warns(lockstep.EagerWarning, match="Python is newer") as caught:
-        assert [f(X).tolist() for _ in range(3)] == [[2, 2]] * 3
-    assert len(caught) == 1 and not lockstep.stats(f).compiled
 
 
 def test_bad_arguments():

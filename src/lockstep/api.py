@@ -5,7 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+
+from lockstep import startup
+from lockstep.errors import CannotVerify
 
 if TYPE_CHECKING:
     from lockstep.explanation import Explanation
@@ -65,6 +68,7 @@ def compile(
     it warns, keeps the right results and stays on that backend. The default is the variable `LOCKSTEP_CHECK`.
     `memory_budget`, in bytes or as "2GB", bounds the intermediate values by recomputing some. A call that can't keep
     to it raises `OverBudget`, and changes nothing.
+    Where Lockstep can't compile at all, this warns once and returns the callable as it is.
     """
     options = {
         "backend": backend,
@@ -75,6 +79,10 @@ def compile(
     }
     if function is None:
         return functools.partial(compile, **options)
+    if not callable(function):
+        raise TypeError(f"lockstep.compile needs a callable, not a {type(function).__name__}")
+    if not startup.can_compile(options):
+        return function
     from lockstep import compiler
     from lockstep.integrations import _generation, _lightning
 
@@ -88,6 +96,8 @@ def disable(function: F) -> F:
     """Make `function` always run natively, as a break in any compiled code that calls it."""
     if not callable(function):
         raise TypeError(f"lockstep.disable needs a callable, not a {type(function).__name__}")
+    if startup.obstacle():
+        return function
     from lockstep import wrappers
 
     return wrappers.disable(function)
@@ -95,6 +105,8 @@ def disable(function: F) -> F:
 
 def stats(compiled: Any) -> Stats:
     """The counters of something that `compile` returned."""
+    if startup.obstacle():
+        return Stats(0, 0, 0, [], 0, 0, compiled=False)
     from lockstep import wrappers
 
     dispatcher = wrappers.dispatcher_of(compiled)
@@ -109,6 +121,8 @@ def explain(compiled: Any, *, details: bool = False) -> Explanation:
     With `details=True` it lists all of those, and then each graph with its guards, launches and kernels.
     The result is a `str`. A notebook shows it as a page with your source, which its `save(path)` writes as HTML.
     """
+    if obstacle := startup.obstacle():
+        return cast("Explanation", startup.NothingCompiled(f"Nothing is compiled: {obstacle}"))
     from lockstep import explanation
 
     return explanation.explain(compiled, details)
@@ -119,6 +133,8 @@ def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     Returns counts of what was compared. Raises `Mismatch`, which says where the difference arises, or `CannotVerify`.
     """
+    if obstacle := startup.obstacle():
+        raise CannotVerify(f"Lockstep can't compile here: {obstacle}") from obstacle.error
     from lockstep.verification import check
 
     return check.verify(step, args, kwargs)
@@ -126,6 +142,8 @@ def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def reset() -> None:
     """Free all compiled code and the memory that it keeps. Compiled functions start again from their next call."""
+    if startup.obstacle():
+        return
     from lockstep import backends, wrappers
 
     wrappers.forget_segments()

@@ -17,7 +17,7 @@ _LARGEST = {int: 10**9, float: 2 * 10**6}  # the system can't wait for more than
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="lockstep",
-        description="Speed up a training script, test the compiler on a model, or manage its cache.",
+        description="Speed up a training script, test the compiler on a model or a machine, or manage its cache.",
         allow_abbrev=False,
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
@@ -25,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("run", _run_options, "run a script as python would, with its training and evaluation compiled"),
         ("converge", _converge_options, "train eagerly and compiled from one seed, and compare the loss curves"),
         ("bench", _bench_options, "measure speed, start-up, memory and accuracy against eager and torch.compile"),
+        ("doctor", _doctor_options, "describe this machine, and check that a step compiles on it"),
         ("cache", _cache_options, "show or empty the disk cache of compiled programs"),
     ):
         add_options(commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False))
@@ -158,6 +159,16 @@ def _bench(options: argparse.Namespace) -> str:
         rival_cache=options.rival_cache,
     )
     return bench(settings, options.out)
+
+
+def _doctor_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_doctor)
+
+
+def _doctor(_: argparse.Namespace) -> str:
+    from lockstep.tools.doctor import doctor
+
+    return doctor()
 
 
 def _cache_options(parser: argparse.ArgumentParser) -> None:

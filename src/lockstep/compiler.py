@@ -20,8 +20,6 @@ def compile(
     memory_budget: int | str | None = None,
 ) -> Any:
     """The options and their defaults are those of `lockstep.compile`."""
-    if not callable(function):
-        raise TypeError(f"lockstep.compile needs a callable, not a {type(function).__name__}")
     if dynamic not in (None, True, False):
         raise ValueError(f"dynamic must be None, True or False, not {dynamic!r}")
     check, budget = _interval(check), 0 if memory_budget is None else bytes_in(memory_budget)

@@ -10,6 +10,7 @@ import sysconfig
 import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 
 _LIBRARY_FOLDERS = tuple(
     os.path.join(folder, "") for folder in (os.path.dirname(__file__), *map(sysconfig.get_path, ("stdlib", "scripts")))
@@ -157,5 +158,10 @@ def describe_fault(fault: Exception) -> str:
     if is_strict():
         raise fault
     modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(fault.__traceback__)]
+    owner = getattr(fault, "obj", None)  # what lacks the attribute
+    home = owner.__name__ if isinstance(owner, ModuleType) else type(owner).__module__
+    is_missing = isinstance(fault, ImportError) or (isinstance(fault, AttributeError) and home.startswith("torch"))
+    if is_missing and {"lockstep.torch_private", "torch._ops"} & {*modules[-1:]}:
+        return in_place_of(fault, f"this PyTorch lacks a name that Lockstep uses ({in_one_line(fault)})")
     from_torch = isinstance(fault, RuntimeError) or any(str(name).startswith("torch") for name in modules[-1:])
     return in_place_of(fault, f"an internal fault ({type(fault).__name__ if from_torch else in_one_line(fault)})")

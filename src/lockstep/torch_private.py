@@ -1,14 +1,18 @@
-"""Every private PyTorch name that Lockstep uses, so that a new PyTorch release is one file's work."""
+"""Every private PyTorch name that Lockstep uses, so that a new PyTorch release is one file's work.
+
+Importing this fails if PyTorch lacks one of them, and `startup` then leaves everything to eager.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import dis
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from operator import floordiv
-from types import FunctionType, SimpleNamespace
+from operator import attrgetter, floordiv
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -730,3 +734,35 @@ def before_backward(notify: Callable[[], None]) -> None:
         return helper(*args)
 
     torch.autograd._tensor_or_tensors_to_tuple = notifying  # type: ignore[assignment]
+
+
+# Names that are first used in the middle of a call, where it would be too late to find one missing
+
+_ATTRIBUTES = (
+    (torch.nn.Module(), (COMPILED_CALL, PLAIN_CALL, FORWARD_HOOKS, *MODULE_MEMBERS)),
+    (torch.Tensor, (*TENSOR_HOOKS, ADDRESS_FIELD, "_version", "_base", "_conj", "_indices", "_values")),
+    (torch.Generator, (ADDRESS_FIELD,)),
+    (FunctionContext, (SAVED, DIRTY, MATERIALIZES, "_sequence_nr", "_input_metadata")),
+    (view_as_new, ("_schema", "_op", "_op_dk")),
+)
+_LOADED_ON_DEMAND = ("_dynamo", "_guards")
+_IN_SOME_BUILDS = ("distributed", "_cuda", "_CUDA", "_has_Standard_Deleter", "_free_And_Remove_DeleterFn")
+
+
+def _look_up_names(code: CodeType) -> None:
+    """Follows each dotted name that starts at a module. A name that the code also has as a string is optional."""
+    owner = None
+    for step in dis.get_instructions(code):
+        name = step.argval
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(owner, ModuleType):
+            is_optional = name in code.co_consts or name.startswith(_LOADED_ON_DEMAND + _IN_SOME_BUILDS)
+            owner = None if is_optional else getattr(owner, name)
+        else:
+            owner = globals().get(name) if step.opname == "LOAD_GLOBAL" else None
+        if isinstance(name, CodeType):
+            _look_up_names(name)
+
+
+_look_up_names(sys._getframe().f_code)
+for _owner, _names in _ATTRIBUTES:
+    attrgetter(*_names)(_owner)

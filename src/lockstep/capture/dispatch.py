@@ -9,12 +9,11 @@ from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
 from typing import Any
 
-from lockstep.capture import interrupts, rules, threads, values
+from lockstep.capture import interrupts, rules, threads
 from lockstep.capture.harm import is_aside
 from lockstep.capture.interpreter.decode import Lines, decode
 from lockstep.capture.interpreter.frames import Frame, user_location
 from lockstep.capture.interpreter.machine import Machine, Raised
-from lockstep.capture.interpreter.opcodes import NEWEST_VERSION, VERSION
 from lockstep.capture.journal import LEAVES, Journal, graph_log
 from lockstep.capture.ledger import FIRST_REVIEW, SEGMENTS_PER_REVIEW, Ledger, regions_around
 from lockstep.capture.output import OutputFailed
@@ -345,8 +344,6 @@ class Dispatcher:
         return True
 
     def _miss(self, position: Position, call: CallReport, failed: Any, first: Any, args: Any, kwargs: Any) -> Any:
-        if unsupported := _unsupported_python():
-            return self._give_up(call, BreakInfo(None, unsupported), first, args, kwargs)
         start = position.start or _start_of(first, args)
         if obstacle := self.new_recording([], self.policy).obstacle():
             return self._give_up(call, BreakInfo(start, obstacle), first, args, kwargs)
@@ -506,12 +503,6 @@ class Dispatcher:
         machine.run(len(first) - 1)
         self.ledger.count_interpreted(regions, machine.calls)
         return Suspended(first, None, (), None, None) if first else machine.outcome()
-
-
-def _unsupported_python() -> str | None:
-    if VERSION > NEWEST_VERSION:
-        return f"Python is newer than {'.'.join(map(str, NEWEST_VERSION))}"
-    return None if values.CAN_COPY_INTS else "this build of Python lays out its integers in an unknown way"
 
 
 def _matches(segment: Segment, *roots: Any) -> bool:

@@ -25,7 +25,7 @@ WHEREVER: Table = {
     ("generate() runs", "leaves an inference mode", "only the closure"): "Nothing needs changing.",
     ("ran out of memory",): "Use a smaller batch.",
     ("is active",): "Make the call outside that block, or compile the function that opens it.",
-    ("Python is newer", "lays out its integers"): "Use a release of CPython that Lockstep supports.",
+    ("this PyTorch lacks",): "Use a release of PyTorch that Lockstep's docs/install.md lists, or a newer Lockstep.",
     ("the backend ",): 'Fix that backend, or use backend="fuse".',
     ("only the fuse backend",): 'Use backend="fuse" without `check`.',
     ("triton package",): "Install triton.",

@@ -5,7 +5,10 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-from lockstep.integrations import _monitors  # noqa: F401  (importing it registers its rules)
+from lockstep import startup
+
+if not startup.obstacle():
+    from lockstep.integrations import _monitors  # noqa: F401  (importing it registers its rules)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -9,10 +9,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from lockstep import compiler, torch_private
-from lockstep.capture.interpreter.decode import decode
+from lockstep import startup
 from lockstep.errors import EagerWarning, Location
-from lockstep.integrations._higher_order import graphs_in, replace_operators
+
+if not startup.obstacle():
+    from lockstep import compiler, torch_private
+    from lockstep.capture.interpreter.decode import decode
+    from lockstep.integrations._higher_order import graphs_in, replace_operators
 
 
 def backend(
@@ -23,6 +26,10 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`torch.compile(backend="lockstep")`. The options are those of `lockstep.compile`, and modes have no effect."""
+    if not startup.can_compile(options or {}):
+        from torch._dynamo.exc import SkipFrame  # not through `torch_private`, which may be what can't be imported
+
+        raise SkipFrame(str(startup.obstacle()))
     _read_sizes_from_tensors(module)
     for graph in graphs_in(module):
         if (unknown := replace_operators(graph)) is not None:

@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep import compiler, wrappers
-from lockstep.integrations import _lightning, require
-from lockstep.integrations._hooks import compile_updates
+from lockstep import startup
+from lockstep.integrations import require
+
+if not startup.obstacle():
+    from lockstep import compiler, wrappers
+    from lockstep.integrations import _lightning
+    from lockstep.integrations._hooks import compile_updates
 
 accelerate = require("accelerate", "transformers")
 
@@ -20,9 +24,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[name-defined]
     def __init__(self, *args: Any, compile_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._compile_options = dict(compile_options or {})
-        compile_updates(self, self._compile_options)
+        if startup.can_compile(self._compile_options):
+            compile_updates(self, self._compile_options)
 
     def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (wrappers.is_compiled(model) or model in self._models):
+        if not (startup.obstacle() or wrappers.is_compiled(model) or model in self._models):
             _lightning.adopt(compiler.compile(model, **self._compile_options))
         return super().prepare_model(model, *args, **kwargs)

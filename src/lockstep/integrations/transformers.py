@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from lockstep import startup
 from lockstep.integrations import require
-from lockstep.integrations._hooks import compile_method, compile_updates
-from lockstep.wrappers import is_compiled
 
 transformers = require("transformers", "transformers")
 require("accelerate", "transformers")
 
-from lockstep.integrations import _cached_losses, _trl  # noqa: E402  (they import what has just been required)
+if not startup.obstacle():
+    from lockstep.integrations import _cached_losses, _trl  # they import what has just been required
+    from lockstep.integrations._hooks import compile_method, compile_updates
+    from lockstep.wrappers import is_compiled
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -35,11 +37,14 @@ class TrainerMixin:
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         """A copy compiles steps of its own, because those in `state` may be bound to the original."""
-        methods = {name for name, value in state.items() if hasattr(type(self), name) and is_compiled(value)}
+        methods = {name for name in state if hasattr(type(self), name)}
+        methods = set() if startup.obstacle() else {name for name in methods if is_compiled(state[name])}
         vars(self).update({name: value for name, value in state.items() if name not in methods})
         self._compile_steps()
 
     def _compile_steps(self) -> None:
+        if not startup.can_compile(self.compile_options):
+            return
         _trl.adapt(self, self.compile_options)
         if not self.compile_options.get("fullgraph"):
             _cached_losses.adapt(self)
@@ -56,7 +61,8 @@ class TrainerMixin:
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()  # type: ignore[misc]
-        compile_updates(self.accelerator, self.compile_options)
+        if startup.can_compile(self.compile_options):
+            compile_updates(self.accelerator, self.compile_options)
 
 
 class _InTrainingMode:

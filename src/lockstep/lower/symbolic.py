@@ -298,11 +298,11 @@ class SymbolicStandIns(StandIns):
         return mapped(self._run_fake(op, fakes, {k: mapped(v, self._fake) for k, v in kwargs.items()}), described)
 
     def _run_fake(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        try:
-            with self.shapes.faking():
+        with self.shapes.faking():
+            try:
                 return op(*args, **kwargs)
-        except Exception as error:  # the fake kernels are Python, and raise whatever they meet
-            raise Unsupported(f"PyTorch has no formula for the size of what {op} returns") from error
+            except Exception as error:  # the fake kernels are Python, and raise whatever they meet
+                raise Unsupported(f"PyTorch has no formula for the size of what {op} returns") from error
 
     def outcome(self, op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Outcome:
         key = op, signature_of(args), signature_of(tuple(kwargs.items())), torch.is_grad_enabled()

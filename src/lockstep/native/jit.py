@@ -17,7 +17,6 @@ import llvmlite.binding as llvm
 import torch
 
 from lockstep import progress, store
-from lockstep.errors import Unsupported
 from lockstep.native import symbols
 from lockstep.native.fork import llvm_lock
 from lockstep.native.ir import Module
@@ -79,6 +78,14 @@ _machine = cache(_new_machine)
 def _engine() -> Any:
     _machine(host())
     return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def check() -> None:
+    """Raises if this process can't make machine code and load it."""
+    with llvm_lock:
+        code = _machine(host()).emit_object(llvm.parse_assembly("define void @nothing() { ret void }"))
+        builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol("nothing")
+        builder.link(_engine(), f"lockstep{next(_library_numbers)}")
 
 
 def _optimised(text: str, target: Target, context: Any = None) -> Any:
@@ -147,12 +154,8 @@ class Library:
     """A module's machine code, which stays loaded while this object lives. Asking for an address waits for it."""
 
     def __init__(self, module: Module) -> None:
-        self._exports, self._imports = list(module.functions), {}
-        for name in module.declared:
-            if not name.startswith("llvm."):
-                self._imports[name] = symbols.address(name)
-                if self._imports[name] is None:
-                    raise Unsupported(f"this build of PyTorch doesn't export {name}")
+        self._exports = list(module.functions)
+        self._imports = {name: symbols.required(name) for name in module.declared if not name.startswith("llvm.")}
         self._loaded: Any = None
         with llvm_lock:
             self._code: Any = _object_code(module)

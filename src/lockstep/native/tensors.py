@@ -89,7 +89,7 @@ def _device_code(kind: str) -> int:
 
 def _ask(getter: str, tensor: torch.Tensor) -> int:
     answer = ctypes.c_int32()
-    call = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)(symbols.address(getter) or 0)
+    call = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)(symbols.required(getter))
     call(id(tensor) + fields.handle(), ctypes.byref(answer))
     return answer.value
 

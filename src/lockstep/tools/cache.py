@@ -9,15 +9,18 @@ from lockstep.tools.usage import UsageError
 
 
 def info() -> str:
+    return "\n".join(f"{name:14}{fact}" for name, fact in facts().items())
+
+
+def facts() -> dict[str, object]:
     entries, limit = _checked(store.entries), store.limit()
-    facts = {
+    return {
         "folder": store.folder(),
         "programs": _amount([entry for entry in entries if entry.kind == store.PROGRAM]),
         "machine code": _amount([entry for entry in entries if entry.kind == store.CODE]),
         "in all": _amount(entries),
         "limit": f"{limit >> 20} MB" if limit else "0 MB, so the cache is off",
     }
-    return "\n".join(f"{name:14}{fact}" for name, fact in facts.items())
 
 
 def clear() -> str:

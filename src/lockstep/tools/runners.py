@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import lockstep
+from lockstep import startup
 from lockstep.tools.training import Training
 from lockstep.tools.usage import UsageError
 
@@ -44,6 +45,8 @@ def runner_of_backend(backend: str) -> str:
     """The runner that a `--backend` value names. The prefix keeps Lockstep's `eager` backend apart from eager."""
     if backend in PEERS:
         return backend
+    if obstacle := startup.obstacle():
+        raise UsageError(f"Lockstep can't compile here: {obstacle}")
     try:
         lockstep.compile(lambda: None, backend=backend)
     except (ValueError, ImportError) as error:

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from lockstep import startup
 from lockstep.tools.run import imports, probes
 from lockstep.tools.run.state import this_run
 
@@ -20,16 +21,29 @@ def install(options: dict[str, Any], main_module: str | None = None) -> None:
     this_run.options = options
     imports.install(main_module)
     imports.when_imported("lockstep.torch_private", _connect_torch)  # which may be what is importing torch
-    imports.when_imported("torch", lambda: importlib.import_module("lockstep.torch_private"))
+    imports.when_imported("torch", _load_private_names)
     imports.when_imported("lockstep.wrappers", _connect_compiler)
-    imports.when_imported("transformers.trainer", lambda: _integrations().adopt_trainers(options))
-    for name in _LIGHTNING:
-        imports.when_imported(name, lambda name=name: _integrations().adopt_lightning(sys.modules[name], options))  # type: ignore[misc]
+    for name in ("transformers.trainer", *_LIGHTNING):
+        imports.when_imported(name, functools.partial(_adopt, name))
     imports.when_imported("multiprocessing.spawn", lambda: _connect_children(main_module))
 
 
-def _integrations() -> Any:
-    return importlib.import_module("lockstep.integrations._automatic")
+def _load_private_names() -> None:
+    try:
+        importlib.import_module("lockstep.torch_private")
+    except Exception:
+        if startup.can_compile(this_run.options):
+            raise
+
+
+def _adopt(module: str) -> None:
+    if startup.can_compile(this_run.options):
+        from lockstep.integrations import _automatic
+
+        if module in _LIGHTNING:
+            _automatic.adopt_lightning(sys.modules[module], this_run.options)
+        else:
+            _automatic.adopt_trainers(this_run.options)
 
 
 def _connect_torch() -> None:
@@ -45,6 +59,8 @@ def _connect_torch() -> None:
         caller = str(sys._getframe(1).f_globals.get("__name__"))
         if options.get("disable") or (caller.startswith("torch.") and caller != torch.nn.Module.__module__):
             return dynamo(model, **options)  # PyTorch's own uses, as in `torch.cond`, need Dynamo
+        if not startup.can_compile(this_run.options):
+            return dynamo(model, **options)
         from lockstep.tools.run.torch_compile import compile_for_script
 
         return compile_for_script if model is None else compile_for_script(model)

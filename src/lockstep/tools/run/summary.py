@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from lockstep import startup
 from lockstep.tools.run.probes import Mark
 from lockstep.tools.run.state import this_run
 
@@ -38,6 +39,8 @@ def _used() -> list[Any]:
 
 def _lines() -> list[str]:
     used, trained = _used(), this_run.backward_line
+    if obstacle := startup.known_obstacle():
+        return [f"lockstep: nothing was compiled: {obstacle}"]
     if not used and trained:
         return [f"lockstep: found no training loop around the backward at {trained.brief}, so nothing was compiled."]
     if not used:

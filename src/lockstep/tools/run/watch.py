@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lockstep import torch_private
+from lockstep import startup, torch_private
 from lockstep.errors import Location
 from lockstep.tools.run import choice, hints, imports, probes
 from lockstep.tools.run.probes import Loop, Mark, Scope, Statement
@@ -154,10 +154,11 @@ def _count_round(loop: Loop) -> None:
     loop.rounds += 1
     this_run.findings += 1
     if loop.rounds >= choice.rounds_needed(loop):
-        from lockstep.tools.run import spans  # which loads the compiler
-
         loop.watch(None)
-        spans.plan(loop)
+        if startup.can_compile(this_run.options):  # which loads the compiler
+            from lockstep.tools.run import spans
+
+            spans.plan(loop)
 
 
 def _replace_function(frame: FrameType, callers: list[FrameType], backwards: int) -> Statement | None:
