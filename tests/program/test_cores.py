@@ -1,20 +1,23 @@
 """Work is cut into shares for many threads, and the results have the same bits however it is cut."""
 
+import ctypes
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
-from operators.against_eager import agree, copied, nodes_of, observe, programs
+from operators.against_eager import agree, copied, nodes_of, observe, programs, with_backward
 from torch.nn import functional as F
 
 import lockstep
 from lockstep.fuse.ir import Launch
-from lockstep.kernels.cpu import blas
+from lockstep.kernels.cpu import blas, routines
 from lockstep.kernels.cpu.schedule import Schedule
-from lockstep.program import native
+from lockstep.native import symbols
+from lockstep.program import driver, native
 
 COUNTS = (1, 2, 3, 16, 64)
 
@@ -36,6 +39,21 @@ def plans(monkeypatch):
     monkeypatch.setattr(blas, "suits", lambda node: False)
     monkeypatch.setattr(native, "plan_memory", lambda *args, **named: found.append(real(*args, **named)) or found[-1])
     return found
+
+
+@pytest.fixture
+def regions(monkeypatch):
+    """The number of shares in each parallel region that attention or a packed mask starts for itself."""
+    found, kind, address = [], ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 5), symbols.address
+    real = kind(address("torch_parallel_for"))
+    spy = kind(lambda first, end, grain, *rest: found.append((end - first) // grain) or real(first, end, grain, *rest))
+    driver.walker()  # is kept for other tests, so it must not get the spy
+    routines.bernoulli()
+    for name in ("_attention", "packed_bernoulli"):
+        monkeypatch.setattr(routines, name, cache(getattr(routines, name).__wrapped__))
+    ours = {"torch_parallel_for": ctypes.cast(spy, ctypes.c_void_p).value}
+    monkeypatch.setattr(symbols, "address", lambda name: ours.get(name) or address(name))
+    yield found
 
 
 def require_same_bits(function, *args, **options):
@@ -85,7 +103,7 @@ def test_a_training_step_runs_in_waves(clips, dynamic, plans):
 
 @pytest.mark.parametrize("drawn_before", [0, 1, 623])
 @pytest.mark.parametrize("count", [1 << 17, 32 * 4096 + 1, 312 * 1024, 300_007])
-def test_shares_of_a_mask_continue_eagers_stream(drawn_before, count):
+def test_shares_of_a_mask_continue_eagers_stream(drawn_before, count, regions):
     def draw(x):
         skipped = torch.rand(drawn_before)
         return F.dropout(x, 0.5), torch.empty_like(x, dtype=torch.bool).bernoulli_(0.9), skipped
@@ -97,6 +115,7 @@ def test_shares_of_a_mask_continue_eagers_stream(drawn_before, count):
         with threads(each):
             torch.testing.assert_close(observe(compiled, args), expected, rtol=0, atol=0)
         assert lockstep.stats(compiled).compiled
+    assert min(regions) >= 32
 
 
 SCATTERS = {
@@ -116,6 +135,23 @@ def test_a_scatter_is_shared_only_if_its_columns_never_meet(name):
     (kernel,) = (node.kernel for node in nodes_of(graphs, Launch) if node.kernel.serial)
     assert Schedule(kernel).by_columns == is_shared
     require_same_bits(scatter, *args)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "key_heads", "options"),
+    [
+        (200, 200, 1, {"is_causal": True, "enable_gqa": True}),
+        (300, 260, 2, {"attn_mask": torch.arange(260)[None] % 5 > 0}),  # the last block of keys is thin
+        (100, 70, 2, {"dropout_p": 0.2}),
+    ],
+)
+def test_attentions_backward_with_more_threads_than_heads(queries, keys, key_heads, options, regions):
+    step = with_backward(lambda *args: F.scaled_dot_product_attention(*args, **options))
+    args = leaves((1, 2, queries, 32), *[(1, key_heads, keys, 32)] * 2)
+    with threads(7):
+        agree(step, *args, library_calls=None)
+    assert regions.count(7 // key_heads * key_heads) >= 2
+    require_same_bits(step, *args)
 
 
 def test_the_prediction_runs():

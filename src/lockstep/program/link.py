@@ -9,7 +9,7 @@ import torch
 from lockstep.fuse.ir import Launch
 from lockstep.graph.ir import Failure, Graph, Node, Value
 from lockstep.graph.loops import Attention, Bernoulli, Matmul, Partition, Recurrence
-from lockstep.kernels.cpu import attention, blas, products, recurrence, routines, twister
+from lockstep.kernels.cpu import attention, blas, products, recurrence, rounds, routines, twister
 from lockstep.kernels.cpu.schedule import Schedule
 from lockstep.native import fields, jit
 from lockstep.plan.check import Poison
@@ -100,13 +100,16 @@ class Linked:
         return Entry(routines.product(node.right.dtype, node.left.dtype).address, units, 1, arguments, word)
 
     def _attention(self, node: Attention) -> Entry:
-        words, views, work = attention.describe(node, routines.product(node.out.dtype).address)
+        words, views, work = attention.describe(node, routines.product(node.out.dtype).library.address("block"))
         units, grain = self.formulas.of(attention.split, *work)
         assert node.keep is None or node.keep.dtype is torch.uint8
         arguments = _plain(*words)
         for view in views:
             strides = (*view.strides, 0, 0)[:4] if view else ()
             arguments += [self.address(view.value, view.offset), *_plain(*strides)] if view else _plain(0) * 5
+        if node.grad:  # it shares out its own work
+            arguments += [*_plain(units, grain), (driver.THREADS, 0), *_plain(0) * (rounds.WORDS - 3)]
+            units = grain = 1
         return Entry(routines.attention(node.out.dtype, node.grad is not None), units, grain, arguments)
 
     def _recurrence(self, node: Recurrence) -> Entry:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,25 +16,29 @@ import torch
 
 from lockstep.graph.ir import View
 from lockstep.graph.loops import Attention
-from lockstep.kernels.cpu import elements, maths, products
+from lockstep.kernels.cpu import elements, maths, products, rounds
 from lockstep.kernels.cpu.elements import IN_MEMORY
-from lockstep.native.ir import F64, I8, I64, PTR, VOID, Module, Reg, Type, Variable
+from lockstep.kernels.cpu.rounds import Phase
+from lockstep.native.ir import F64, I8, I64, PTR, VOID, Function, Module, Reg, Type, Variable
 from lockstep.native.scratch import Scratch
 
-FORWARD, BACKWARD = "attention", "attention_backward"
+FORWARD, BACKWARD, _SHARE = "attention", "attention_backward", "backward_share"
 
 # The arguments, as 64-bit words. Each operand follows them as its address, or 0, and its four strides.
+# Backward then has the words of `rounds`.
 _PRODUCT, _HEADS, _KEY_HEADS, _QUERIES, _KEYS, _WIDTH, _VALUE_WIDTH = range(7)
 _CAUSAL, _SAFE, _WHOLE_ROWS, _SCALE, _BOOST, _BATCH, _FIRST = range(7, 14)
 OPERANDS = ("query", "key", "value", "bias", "keep", "out", "top", "total", "query_runs", "key_runs")
 _BY_KEY, _BY_SCORE = ("key", "value", "to_key", "to_value"), ("bias", "keep", "to_bias")
 GRADIENTS = ("grad", "to_query", "to_key", "to_value", "to_bias")
+_ROUNDS = _FIRST + 5 * len(OPERANDS + GRADIENTS)
 
 _TILE_ROWS, _TILE_KEYS = 96, 256
 _HEIGHTS = 12  # a multiple of the rows in a product's own tile
 _PITCH = (
     _TILE_KEYS + 16
 )  # room for a vector past the end, and so that a tile's rows don't all fall in the same cache sets
+_TILE = _TILE_ROWS * _PITCH
 _WORK_PER_THREAD = 1 << 17
 
 
@@ -159,14 +163,15 @@ class _Writer:
         start = self.arguments.load(PTR, word).at(element, batch * by_batch + head * by_head)
         return _Matrix(start, pitch, step, element)
 
-    def scratch(self) -> _Matrix:
-        start = self._scratch.take(self.element, _TILE_ROWS * _PITCH)
+    def scratch(self, tiles: int = 1) -> _Matrix:
+        start = self._scratch.take(self.element, tiles * _TILE)
         return _Matrix(start, self.f.constant(_PITCH), self.f.constant(1), self.element)
 
-    def multiply(self, left: _Matrix, right: _Matrix, out: _Matrix, sizes: tuple[Reg, Reg, Reg], adds: Reg) -> None:
-        """`sizes` are the rows, the columns and the depth."""
+    def multiply(self, left: _Matrix, right: _Matrix, out: _Matrix, sizes: Sequence[Reg], adds: Reg, *own: Reg) -> None:
+        """`sizes` are the rows, the columns and the depth. `own` is the range of rows to do, if not all."""
         products.write_plain(self.product_words, [matrix[:3] for matrix in (left, right, out)], sizes, adds)
-        self.f.call(self.arguments.load(PTR, _PRODUCT), VOID, self.zero, self.f.constant(1), self.product_words)
+        block = left.start, right.start, out.start, *(own or (self.zero, sizes[0])), self.zero, sizes[1]
+        self.f.call(self.arguments.load(PTR, _PRODUCT), VOID, self.product_words, *block)
 
     def along(self, count: Reg, step: Callable[[Reg, int], None]) -> None:
         """Call `step` with an index and its lanes: for whole vectors, and then for what is left."""
@@ -219,7 +224,16 @@ class _Writer:
 
 def write(module: Module, dtype: torch.dtype, vector_bits: int) -> None:
     _forward(_Writer(module, FORWARD, dtype, vector_bits))
-    _backward(_Writer(module, BACKWARD, dtype, vector_bits))
+    _backward(_Writer(module, _SHARE, dtype, vector_bits))
+    _share_backward(module.function(BACKWARD, VOID, I64, I64, PTR), dtype)
+
+
+def _share_backward(f: Function, dtype: torch.dtype) -> None:
+    heads, key_heads, queries, keys, width = (f.parameters[2].load(I64, word) for word in range(_HEADS, _VALUE_WIDTH))
+    tiles = heads / key_heads * ((queries + (_TILE_ROWS - 1)) / _TILE_ROWS)
+    is_large = queries.intrinsic("smin", _TILE_ROWS) * keys.intrinsic("smin", _TILE_KEYS) * width >= _WORK_PER_THREAD
+    words, tile_bytes = f.parameters[2].at(I64, _ROUNDS), 2 * _TILE * dtype.itemsize
+    rounds.write(f, _SHARE, words, is_large.select(tiles, 1), keys, _TILE_KEYS, tile_bytes)
 
 
 def _forward(w: _Writer) -> None:
@@ -278,35 +292,40 @@ def _exponentiate(w: _Writer, line: Reg, count: Reg, top: Reg, total: Reg) -> Re
 
 
 def _backward(w: _Writer) -> None:
-    """A unit is one head of keys, with every query that reads it."""
-    f, weights, slopes = w.f, w.scratch(), w.scratch()
+    """A unit is one head of keys with every query that reads it, or a part of that work."""
+    f, scratch = w.f, w.scratch(2)
     means, one = f.stack(w.element, _TILE_ROWS), f.constant(1)
     with f.loop(*f.parameters[:2]) as unit:
-        batch, key_head = w.enter(unit, w.heads / w.sharing)
+        share = rounds.Share(w.arguments.at(I64, _ROUNDS), unit)
+        batch, key_head = w.enter(share.head, w.heads / w.sharing)
+        clears, scores = share.does(Phase.CLEAR), share.does(Phase.SCORES)
         # Then a row's mean slope is summed as eager's softmax sums it, and cancels as well.
         one_block = w.whole_rows & (w.keys <= _TILE_KEYS)
         heads = key_head * w.sharing, (key_head + 1) * w.sharing
         skips_slopes = w.has("to_bias") & ((w.queries < w.most_queries) | (w.keys < w.most_keys))
-        with f.when(skips_slopes), f.loop(*heads) as head, f.loop(0, w.most_queries) as row:
+        with f.when(clears & skips_slopes), f.loop(*heads) as head, f.loop(0, w.most_queries) as row:
             w.update(w.whole("to_bias", batch, head).line(row), w.most_keys, lambda old, _: old.like(0))
         key, value, to_key, to_value = (
             w.operand(name, batch, key_head) for name in ("key", "value", "to_key", "to_value")
         )
         for total, width in ((to_key, w.width), (to_value, w.value_width)):
-            with f.loop(0, w.keys) as row:
+            with f.when(clears), f.loop(0, w.keys) as row:
                 w.update(total.line(row), width, lambda old, _: old.like(0))
-        with f.loop(*heads) as head, f.loop(0, w.tiles) as tile:
-            first, rows = w.rows_of(tile)
+        with f.loop(*share.tiles(w.sharing * w.tiles)) as tile:
+            head, (first, rows) = heads[0] + tile / w.tiles, w.rows_of(tile % w.tiles)
+            weights = scratch._replace(start=share.scores(tile, scratch.start, w.element, 2 * _TILE))
+            slopes = weights.part(f.constant(_TILE_ROWS))
             names = ("query", "out", "top", "total", "bias", "keep", "grad", "to_query", "to_bias")
             query, out, top, total, bias, keep, grad, to_query, to_bias = (
                 w.operand(name, batch, head).part(first) for name in names
             )
-            with f.when(~one_block), f.loop(0, rows) as row:
+            with f.when(scores & ~one_block), f.loop(0, rows) as row:
                 means.store(_dot(w, grad.line(row), out.line(row)), row)
-            with w.key_blocks(first + rows) as (start, count):
-                w.multiply(query, key.part(start).transposed, weights, (rows, count, w.width), w.zero)
-                w.multiply(grad, value.part(start).transposed, slopes, (rows, count, w.value_width), w.zero)
-                with f.loop(0, rows) as row:
+            with w.key_blocks(first + rows) as (start, count), f.when(share.takes_keys_from(start)):
+                with f.when(scores):
+                    w.multiply(query, key.part(start).transposed, weights, (rows, count, w.width), w.zero)
+                    w.multiply(grad, value.part(start).transposed, slopes, (rows, count, w.value_width), w.zero)
+                with f.when(scores), f.loop(0, rows) as row:
                     weight, slope, kept = weights.line(row), slopes.line(row), keep.part(row, start).start
                     w.finish_scores(weight, bias.part(row, start).start, first + row, start, count)
                     w.drop(slope, kept, count)
@@ -326,9 +345,12 @@ def _backward(w: _Writer) -> None:
                         w.along(count, lambda at, lanes: target.store(slope.load(w.element.times(lanes), at), at))
                     w.update(slope, count, lambda unscaled, _: unscaled * w.scale)
                     w.drop(weight, kept, count)
-                w.multiply(weights.transposed, grad, to_value.part(start), (count, w.value_width, rows), one)
-                w.multiply(slopes.transposed, query, to_key.part(start), (count, w.width, rows), one)
-                w.multiply(slopes, key.part(start), to_query, (rows, w.width, count), start)
+                with f.when(share.does(Phase.KEYS)):
+                    own = share.piece((w.keys - start).intrinsic("smin", _TILE_KEYS), count)
+                    w.multiply(weights.transposed, grad, to_value.part(start), (count, w.value_width, rows), one, *own)
+                    w.multiply(slopes.transposed, query, to_key.part(start), (count, w.width, rows), one, *own)
+                with f.when(scores):
+                    w.multiply(slopes, key.part(start), to_query, (rows, w.width, count), start)
 
 
 def _dot(w: _Writer, left: Reg, right: Reg) -> Reg:
