@@ -66,6 +66,9 @@ def test_counting_distinct_objects(count, value_of):
         (Apply(operator.contains, "abc", "b"), True),
         (Apply(operator.is_, Apply(operator.not_, []), True), True),
         (Apply(int, "11", base=Apply(len, "ab")), 3),
+        (Apply(max, *range(8)), 7),
+        (Apply(max, *range(9)), 8),
+        (5, 5),
     ],
 )
 def test_operations(source, expected, value_of):

@@ -136,10 +136,11 @@ def test_accumulators_that_an_old_loss_keeps_alive_are_checked_natively(monkeypa
 @pytest.mark.parametrize("known_layout", [True, False])
 def test_only_leaves_whose_grad_dtype_was_set_are_asked_for_it(known_layout, monkeypatch):
     if not known_layout:
-        monkeypatch.setattr(leaves, "_RECORD_BYTES", 8)
+        monkeypatch.setattr(leaves.fields, "RECORD_BYTES", 8)
     tensors = [torch.ones(1), *(torch.ones(1, requires_grad=True) for _ in range(3))]
     tensors[1].grad_dtype, tensors[3].grad_dtype = torch.float64, None
-    suspects = leaves._suspects(leaves._grad_dtype_finder.__wrapped__(), tensors)
+    suspects = []
+    assert not leaves._any_suspect(leaves._grad_dtype_finder.__wrapped__(), tensors, suspects.append)
     assert list(map(id, suspects)) == list(map(id, tensors[1::2] if known_layout else tensors))
 
 

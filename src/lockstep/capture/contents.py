@@ -431,7 +431,9 @@ def bases_of(rec: Recording, cls: type) -> tuple[type, ...]:
     order = _MRO.__get__(cls)
     if rec.cache.is_first(cls, "bases") and _can_change(rec, cls):
         owner = rec.guards.operand(cls)
-        rec.guards.expect_equal(Attribute(owner, "__mro__"), rec.guards.operand(order), Label("the bases of {}", owner))
+        bases = rec.guards.operand(order)
+        expected = bases if type(bases) is Ref else order  # the very tuple is the quickest to compare
+        rec.guards.expect_equal(Attribute(owner, "__mro__"), expected, Label("the bases of {}", owner))
     return order
 
 
@@ -447,8 +449,9 @@ def class_view(rec: Recording, cls: type) -> KeyedView:
     namespace = underlying(vars(cls))
     if id(namespace) not in rec.heap.keyed:
         rec.guards.objects.append(cls)
-        proxy = rec.guards.bind(Attribute(owner := rec.guards.operand(cls), "__dict__"), owner)
-        rec.heap.keyed[id(namespace)] = KeyedView(proxy, True, "{}.{!s}")
+        owner = rec.guards.operand(cls)
+        source = Attribute(owner, "__dict__") if type(owner) is Ref else namespace  # a class keeps one dict for life
+        rec.heap.keyed[id(namespace)] = KeyedView(rec.guards.bind(source, owner), True, "{}.{!s}")
     return rec.heap.keyed[id(namespace)]
 
 

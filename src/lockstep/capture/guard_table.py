@@ -1,211 +1,171 @@
-"""Evaluates a long list of guards as a table that one native loop walks.
+"""Sorts a long list of guards into the table that `guard_walker.py` walks natively.
 
-Python code for a model's guards takes seconds to compile. The table is ready at once, and runs a few times as fast.
+Python code for a model's guards takes seconds to compile. The table is ready at once, and most of it is skipped: what a
+row reads is usually decided by one word of memory, such as a dict's version or an object's pointer to its class. The
+rows that depend on one word are a group, which runs again only when the word is not what it was when they last passed.
 """
 
 from __future__ import annotations
 
-import ctypes
 import operator
-from array import array
+import types
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from lockstep.capture.expressions import Apply, Attribute, Distinct, Expression, Guard, Item, List, Ref, Tuple, TypeOf
-from lockstep.native.ir import I1, I32, I64, PTR, VOID, Function, Module, Reg, Variable
-from lockstep.native.jit import Library
+from lockstep.capture.guard_walker import FIRST_CONSTANTS, MOST_ARGUMENTS, UNSEEN, Op, Test, Watch, walker
+from lockstep.native import objects
+from lockstep.native.callables import packed
 
-# A row is: operation, test, the place of the result or of the expected value, a count, and that many operands' places.
-_SAME, _ITEM, _ATTRIBUTE, _CONTAINS, _NOT, _LENGTH, _KEYS, _LIST, _TUPLE, _DISTINCT, _CALL, _TYPE = range(12)
-_BY_CLASS = {Item: _ITEM, Attribute: _ATTRIBUTE, List: _LIST, Tuple: _TUPLE, Distinct: _DISTINCT}
-_BY_FUNCTION = {id(operator.contains): _CONTAINS, id(operator.not_): _NOT, id(len): _LENGTH, id(list): _KEYS}
-_STORE, _IS, _EQUALS = range(3)
-_FALSE = 3  # the place of False, after the three roots. True follows it.
-_PY_EQ = 2
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # of 2 ** 64: multiplying by it spreads addresses over the high bits
-_TYPE_FIELD, _ITEMS_FIELD = object.__basicsize__ // 8 - 1, list.__basicsize__ // 8 - 2  # in words
+_BY_CLASS = {Item: Op.ITEM, Attribute: Op.ATTRIBUTE, List: Op.LIST, Tuple: Op.TUPLE, Distinct: Op.DISTINCT}
+_BY_CLASS |= {TypeOf: Op.TYPE}
+_BY_FUNCTION = {id(operator.contains): Op.CONTAINS, id(operator.not_): Op.NOT, id(len): Op.LENGTH, id(list): Op.KEYS}
+_FOR_LIFE = (dict, OrderedDict, list, tuple, int, float, str, types.FunctionType, types.MethodType, types.CellType)
+"""Their instances can't be given another `__class__`."""
+
+
+class _Row(NamedTuple):
+    """A variable's place is its index, and a constant's is negative."""
+
+    op: Op
+    test: Test
+    place: int  # of the result, or of the expected value
+    operands: tuple[int, ...]
+
+
+@dataclass(slots=True)
+class _Group:
+    """Rows that give what they gave before, while the word at `offset` in the object at `owner` is the same."""
+
+    watch: Watch = Watch.NOTHING
+    owner: int = -1
+    offset: int = objects.TYPE
+    rows: list[_Row] = field(default_factory=list)
 
 
 class GuardTable:
-    """`run` returns None if a guard fails, and otherwise a list with each variable's value at `places[ref]`."""
+    """`run(*roots)` returns None if a guard fails, and otherwise a list with each variable's value at `places[ref]`.
+
+    A variable that only names a constant has no place.
+    """
 
     def __init__(self, roots: Sequence[Ref], guards: Sequence[Ref | Guard]) -> None:
-        self.size = len(guards)
-        self.places = {root: place for place, root in enumerate(roots)}
-        self._values: list[Any] = [*[None] * len(roots), False, True]
-        self._constants: dict[int, int] = {}
-        self._rows: dict[tuple[int, ...], None] = {}  # a guard that has passed would pass again, so none is repeated
+        rows = _Rows(roots)
         for step in guards:
-            if isinstance(step, Ref):
-                self.places[step] = self._store(step.source)
-            else:
-                self._add_row(step.source, _EQUALS if step.by_value else _IS, self._place(step.expected))
-        self._words = array("i", chain(*self._rows, [0]))  # the first operand is read even where a last row has none
-        self._count, self._address, self._walk = len(self._rows), self._words.buffer_info()[0], _walker()
-        self._rows.clear()
+            rows.add(step)
+        self.size, self.places = len(guards), {ref: place for ref, place in rows.places.items() if place >= 0}
+        plan, words, memory = [len(rows.groups), rows.variables], list[int](), 0
+        for group in rows.groups:
+            stored = [row.place for row in group.rows if row.test is Test.STORE and group.watch]
+            plan += [group.owner, group.offset, len(stored), group.watch, len(words), len(group.rows), *stored]
+            words += chain.from_iterable((*row[:3], len(row.operands), *row.operands) for row in group.rows)
+            memory += 1 + len(stored)
+        data = packed(plan, "i"), packed([*words, 0], "i"), packed([UNSEEN] * memory)  # a row's first operand is read
+        self.run: Callable[..., list[Any] | None] = partial(walker(), *data, rows.constants[::-1])
 
-    def _add_row(self, source: Any, test: int, place: int) -> None:
-        operation, operands = _operation(source, test)
-        self._rows[operation, test, place, len(operands), *map(self._place, operands)] = None
 
-    def _store(self, source: Any) -> int:
-        place = len(self._values)
-        self._values.append(None)
-        self._add_row(source, _STORE, place)
-        return place
+class _Rows:
+    def __init__(self, roots: Sequence[Ref]) -> None:
+        self.places = {root: place for place, root in enumerate(roots)}
+        self.variables = len(roots)
+        self.constants: list[Any] = list(FIRST_CONSTANTS)
+        self.groups: list[_Group] = []
+        self._constant_places = {id(value): ~index for index, value in enumerate(self.constants)}
+        self._kinds: dict[int, type] = {}  # the variables' types, once a row has checked them
+        self._seen: set[_Row] = set()  # a guard that has passed would pass again, so none is repeated
+        self._watching: dict[tuple[int, int], _Group] = {}
+        self._held_by: dict[int, _Group] = {}  # for a variable that is an entry of a dict
+
+    def add(self, step: Ref | Guard) -> None:
+        if isinstance(step, Ref):
+            self.places[step] = self._place(step.source)
+            return
+        test, expected = Test.EQUALS if step.by_value else Test.IS, self._place(step.expected)
+        if expected >= 0:  # the read may be skipped, but the comparison has to be made
+            self._add(_Row(Op.SAME, test, expected, (self._place(step.source),)))
+        else:
+            op, operands = _operation(step.source)
+            self._add(_Row(op, test, expected, tuple(map(self._place, operands))))
 
     def _place(self, operand: Any) -> int:
         if type(operand) is Ref:
             return self.places[operand]
         if issubclass(type(operand), Expression):
-            return self._store(operand)
-        if id(operand) not in self._constants:
-            self._constants[id(operand)] = len(self._values)
-            self._values.append(operand)
-        return self._constants[id(operand)]
+            op, operands = _operation(operand)
+            places = tuple(map(self._place, operands))
+            self._add(_Row(op, Test.STORE, self.variables, places))
+            self.variables += 1
+            return self.variables - 1
+        if id(operand) not in self._constant_places:
+            self._constant_places[id(operand)] = ~len(self.constants)
+            self.constants.append(operand)
+        return self._constant_places[id(operand)]
 
-    def run(self, *roots: Any) -> list[Any] | None:
-        values = self._values.copy()
-        values[:_FALSE] = roots
-        try:
-            return values if self._walk(values, self._address, self._count) else None
-        except Exception:
-            return None
+    def _add(self, row: _Row) -> None:
+        if row in self._seen:
+            return
+        self._seen.add(row)
+        group = self._group_for(row)
+        group.rows.append(row)
+        if row.op is Op.TYPE and row.test is Test.IS:
+            self._kinds[row.operands[0]] = self.constants[~row.place]
+        elif row.test is Test.STORE and group.watch is Watch.NUMBER:
+            self._held_by[row.place] = group
+
+    def _group_for(self, row: _Row) -> _Group:
+        """A row may join an earlier group, since it only reads an object whose type has been checked by then."""
+        holder = self._held_by.get(row.operands[0]) if row.op is Op.TYPE and row.test is Test.IS else None
+        if holder and any(self.constants[~row.place] is kind for kind in _FOR_LIFE):
+            return holder
+        watch, offset = self._word_for(row)
+        if offset is None:
+            if not self.groups or self.groups[-1].watch:
+                self.groups.append(_Group())
+            return self.groups[-1]
+        new = _Group(watch, row.operands[0], offset)
+        group = self._watching.setdefault((new.owner, offset), new) if watch is Watch.NUMBER else new
+        if group is new:
+            self.groups.append(new)
+        return group
+
+    def _word_for(self, row: _Row) -> tuple[Watch, int | None]:
+        """The word of the first operand that decides the row. A result to store must be kept alive by that operand."""
+        if not row.operands or any(place >= 0 for place in row.operands[1:]):
+            return Watch.NOTHING, None
+        owner, *others = row.operands
+        kind = self._kinds.get(owner) if owner >= 0 else type(self.constants[~owner])
+        key: Any = self.constants[~others[0]] if others else None
+        is_dict, is_stored = kind is dict or kind is OrderedDict, row.test is Test.STORE
+        if row.op is Op.TYPE:
+            return Watch.POINTER, objects.TYPE
+        if kind is None or (row.op is Op.ITEM and row.test is Test.EQUALS):  # an entry may change in place
+            return Watch.NOTHING, None
+        if row.op is Op.ATTRIBUTE:
+            return Watch.POINTER, objects.attribute(kind, key)
+        if row.op in (Op.NOT, Op.LENGTH) and not is_stored and type(kind) is type:
+            return Watch.NUMBER, objects.length(kind)
+        by_key = row.op in (Op.ITEM, Op.CONTAINS) and is_dict and type(key) in (str, int)
+        lists_keys = row.op is Op.KEYS and kind is dict and not is_stored  # an OrderedDict keeps its order elsewhere
+        return Watch.NUMBER, objects.dict_version() if by_key or lists_keys else None
 
 
-def _operation(source: Any, test: int) -> tuple[int, Sequence[Any]]:
+def _operation(source: Any) -> tuple[Op, Sequence[Any]]:
     """The operation that computes an expression, and its operands."""
     kind = type(source)
     if kind in _BY_CLASS:
         return _BY_CLASS[kind], source.operands
-    if kind is TypeOf and test == _IS:
-        return _TYPE, source.operands
-    if kind is Apply and not source.keywords:
-        direct = _BY_FUNCTION.get(id(source.operands[0]))
-        return (direct, source.operands[1:]) if direct else (_CALL, source.operands)
-    return (_CALL, (source.compute, *source.operands)) if issubclass(kind, Expression) else (_SAME, (source,))
+    if not issubclass(kind, Expression):
+        return Op.SAME, (source,)
+    is_plain_call = kind is Apply and not source.keywords
+    if is_plain_call and (direct := _BY_FUNCTION.get(id(source.operands[0]))):
+        return direct, source.operands[1:]
+    function, *args = source.operands if is_plain_call else (source.compute, *source.operands)
+    return Op.CALL, (function, *args) if len(args) <= MOST_ARGUMENTS else (_call_with, function, Tuple(*args))
 
 
-@cache
-def _walker() -> Callable[..., int]:
-    module = Module()
-    f = module.function("walk", I64, PTR, PTR, I64)
-    values, rows, steps = f.parameters
-    slots, cursor = values.load(PTR, _ITEMS_FIELD), Variable(rows)
-    with f.loop(0, steps):
-        words = cursor.get()
-        operation, test, place, count = (words.load(I32, position).cast("sext", I64) for position in range(4))
-        cursor.set(words.at(I32, count + 4))
-        row = _Row(f, slots, words.at(I32, 4), count)
-        with f.when(operation.test("eq", _TYPE)):
-            _require(f, _identical(row.operand(0).load(PTR, _TYPE_FIELD), slots.load(PTR, place)))
-        with f.when(operation.test("ne", _TYPE)):
-            result = row.evaluate(operation)
-            with f.when(test.test("eq", _STORE)):
-                f.call("PyList_SetItem", I32, values, place, result)
-            with f.when(test.test("ne", _STORE)):
-                expected = slots.load(PTR, place)
-                same = Variable(_identical(result, expected).cast("zext", I32))
-                with f.when(test.test("eq", _EQUALS) & same.get().test("eq", 0)):
-                    same.set(f.call("PyObject_RichCompareBool", I32, result, expected, f.constant(_PY_EQ, I32)))
-                f.call("Py_DecRef", VOID, result)
-                _require(f, same.get().test("eq", 1))
-    f.leave(1)
-    library = Library(module)
-    signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_void_p, ctypes.c_int64)
-    walk: Any = signature(library.address("walk"))
-    walk.library = library  # threads that get here together each build one, and only one is cached
-    return walk
-
-
-@dataclass(frozen=True)
-class _Row:
-    """Writes the code for each operation, which gives a new reference. An error ends the walk, and ctypes raises it."""
-
-    f: Function
-    slots: Reg
-    places: Reg
-    count: Reg
-
-    def operand(self, position: Reg | int) -> Reg:
-        return self.slots.load(PTR, self.places.load(I32, position).cast("sext", I64))
-
-    def evaluate(self, operation: Reg) -> Reg:
-        f, first = self.f, self.operand(0)
-        cases: dict[int, Callable[[], Reg]] = {
-            _SAME: lambda: self._owned(first),
-            _ITEM: lambda: f.call("PyObject_GetItem", PTR, first, self.operand(1)),
-            _ATTRIBUTE: lambda: f.call("PyObject_GetAttr", PTR, first, self.operand(1)),
-            _CONTAINS: lambda: self._boolean(f.call("PySequence_Contains", I32, first, self.operand(1))),
-            _NOT: lambda: self._boolean(f.call("PyObject_Not", I32, first)),
-            _LENGTH: lambda: self._integer(f.call("PyObject_Size", I64, first)),
-            _KEYS: lambda: f.call("PySequence_List", PTR, first),
-            _LIST: lambda: self._gathered("PyList", 0),
-            _TUPLE: lambda: self._gathered("PyTuple", 0),
-            _DISTINCT: lambda: self._integer(self._count_distinct()),
-            _CALL: self._call,
-        }
-        return _made(f, f.switch(operation, PTR, cases))
-
-    def _owned(self, value: Reg) -> Reg:
-        self.f.call("Py_IncRef", VOID, value)
-        return value
-
-    def _boolean(self, truth: Reg) -> Reg:
-        _require(self.f, truth >= 0)
-        return self._owned(self.slots.load(PTR, truth.cast("sext", I64) + _FALSE))
-
-    def _integer(self, number: Reg) -> Reg:
-        _require(self.f, number >= 0)
-        return self.f.call("PyLong_FromSsize_t", PTR, number)
-
-    def _gathered(self, kind: str, start: int) -> Reg:
-        made = _made(self.f, self.f.call(f"{kind}_New", PTR, self.count - start))
-        with self.f.loop(start, self.count) as position:
-            self.f.call(f"{kind}_SetItem", I32, made, position - start, self._owned(self.operand(position)))
-        return made
-
-    def _call(self) -> Reg:
-        args = self._gathered("PyTuple", 1)
-        result = self.f.call("PyObject_CallObject", PTR, self.operand(0), args)
-        self.f.call("Py_DecRef", VOID, args)
-        return result
-
-    def _count_distinct(self) -> Reg:
-        """Puts the operands' addresses in an open hash table that stays at most half full."""
-        f = self.f
-        shift = f.call("llvm.ctlz.i64", I64, self.count * 2, f.constant(0, I1))
-        size = f.constant(1) << (f.constant(64) - shift)
-        table, distinct = _made(f, f.call("PyMem_Calloc", PTR, size, f.constant(8))), Variable(f.constant(0))
-        with f.loop(0, self.count) as position:
-            address = _address(self.operand(position))
-            slot = Variable((address * _GOLDEN_RATIO) >> shift)
-            with f.forever() as settled:
-                occupant = table.load(I64, slot.get())
-                f.exit_unless(occupant.test("ne", 0) & occupant.test("ne", address), settled)
-                slot.set((slot.get() + 1) & (size - 1))
-            distinct.set(distinct.get() + occupant.test("eq", 0).cast("zext", I64))
-            table.store(address, slot.get())
-        f.call("PyMem_Free", VOID, table)
-        return distinct.get()
-
-
-def _require(f: Function, condition: Reg) -> None:
-    with f.when(~condition):
-        f.leave(0)
-
-
-def _made(f: Function, pointer: Reg) -> Reg:
-    _require(f, _address(pointer).test("ne", 0))
-    return pointer
-
-
-def _identical(first: Reg, second: Reg) -> Reg:
-    return _address(first).test("eq", _address(second))
-
-
-def _address(pointer: Reg) -> Reg:
-    return pointer.cast("ptrtoint", I64)
+def _call_with(function: Any, args: tuple[Any, ...]) -> Any:
+    return function(*args)

@@ -96,11 +96,14 @@ class Script:
         names: dict[int, str] = {}
         table = self._as_table()
         places = table.places if table else {}
+        aliases = {step for step in self.guards if table and isinstance(step, Ref) and step not in places}
 
         def text(operand: Any) -> str:
             kind = type(operand)
             if kind is Ref:
-                return f"found[{places[operand]}]" if operand in places else operand.name
+                if operand in places:
+                    return f"found[{places[operand]}]"
+                return text(operand.source) if operand in aliases else operand.name
             if issubclass(kind, Expression):
                 return operand.text(list(map(text, operand.operands)))
             if operand is None or kind in (bool, str, int):

@@ -6,6 +6,7 @@ import ctypes
 import struct
 from collections.abc import Callable
 from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +15,8 @@ from lockstep.errors import Unsupported
 
 _UNKNOWN = "this build of PyTorch lays out its tensors in an unknown way"
 FIRST_FIELD = 16  # of a counted C++ object, after its table of methods and its counts
+RECORD_BYTES = 168  # fewer than autograd keeps for a tensor, and enough to reach its fields
+INLINE_DIMS = 5  # a tensor with more keeps its sizes and strides elsewhere
 _MUTEX_BYTES = 40  # at least
 
 
@@ -60,6 +63,23 @@ def dispatch_keys() -> int:
 
 
 @cache
+def description() -> range:
+    """The bytes from a tensor's number of dimensions to its dispatch keys.
+
+    They hold its dtype, and up to `INLINE_DIMS` sizes and strides.
+    """
+    shape, strides = (2, 3, 4, 5, 6), (7, 8, 9, 10, 11)
+    examples = [torch.empty_strided(shape, strides, dtype=dtype, device="cpu") for dtype in (torch.int8, torch.uint8)]
+    first, second = (
+        ctypes.string_at(torch_private.implementation_address(each), dispatch_keys() + 8) for each in examples
+    )
+    start = first.find(struct.pack("=11q", INLINE_DIMS, *shape, *strides))
+    if start < 0 or first[start:] == second[start:]:
+        raise Unsupported(_UNKNOWN)
+    return range(start, len(first))
+
+
+@cache
 def autograd() -> int:
     """Where the pointer to autograd's record is. A tensor with none is a leaf that doesn't require grad."""
 
@@ -69,6 +89,38 @@ def autograd() -> int:
 
     with torch.inference_mode(False):
         return _word_in_implementation(is_set_by_autograd)
+
+
+class Record(NamedTuple):
+    """Where autograd's record of a tensor keeps three fields, and two words that say that it is nothing special."""
+
+    grad: int
+    grad_fn: int
+    requires_grad: int
+    no_grad: int  # what `grad` holds for None
+    methods: int  # its first word, unless the tensor is a view
+
+
+@cache
+def record() -> Record:
+    def contents(tensor: torch.Tensor) -> bytes:
+        return ctypes.string_at(_read(autograd(), tensor), RECORD_BYTES)
+
+    def words(tensor: torch.Tensor) -> dict[int, int]:
+        return {8 * place: word for place, word in enumerate(memoryview(contents(tensor)).cast("q"))}
+
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf, grad = (torch.empty(1, dtype=torch.float32, device="cpu", requires_grad=each) for each in (True, False))
+        empty, tracked, untracked = words(leaf), contents(leaf), contents(leaf.requires_grad_(False))
+        leaf.grad = grad
+        grads = [at for at, word in words(leaf).items() if word == torch_private.implementation_address(grad)]
+        flags = [at for at, pair in enumerate(zip(tracked, untracked, strict=True)) if pair == (1, 0)]
+        before, view = words(leaf), leaf.view(1)
+        after = words(leaf.add_(grad.clone().requires_grad_()))
+    histories = [at for at, word in after.items() if word and not before[at]]
+    if len(grads) != 1 or len(flags) != 1 or not histories or words(view)[0] == empty[0]:
+        raise Unsupported(_UNKNOWN)
+    return Record(grads[0], histories[0], flags[0], empty[grads[0]], empty[0])
 
 
 def is_resizable(tensor: torch.Tensor) -> bool:

@@ -206,7 +206,7 @@ class Function:
     def __init__(self, module: Module, name: str, returns: Type, parameters: Sequence[Type]) -> None:
         self.module = module
         self.parameters = [Reg(self, f"%p{position}", kind) for position, kind in enumerate(parameters)]
-        self._returns = returns
+        self.returns = returns
         self._header = f"define {returns} @{name}({', '.join(map(str, self.parameters))}) #0 {{"
         self._allocations: list[str] = []
         self._lines: list[str] = []
@@ -261,7 +261,7 @@ class Function:
 
     def leave(self, value: Operand | None = None) -> None:
         if value is not None and not isinstance(value, Reg):
-            value = self.constant(value, self._returns)
+            value = self.constant(value, self.returns)
         self.write(f"ret {value or 'void'}")
         self.write(f"{self._fresh('dead')}:")
 
@@ -308,7 +308,7 @@ class Function:
             counter.set(index + step)
 
     def __str__(self) -> str:
-        ending = "ret void" if self._returns == VOID else "unreachable"
+        ending = "ret void" if self.returns == VOID else "unreachable"
         return "\n".join([self._header, *self._allocations, *self._lines, ending, "}"])
 
 

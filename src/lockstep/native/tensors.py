@@ -12,64 +12,57 @@ import torch
 
 from lockstep import torch_private
 from lockstep.native import fields, symbols
-from lockstep.native.ir import I8, I32, I64, PTR, VOID, Function, Module, Reg, Type, Variable
-from lockstep.native.jit import Library
+from lockstep.native.callables import builtins_of, data_of, is_set, items_of, packed
+from lockstep.native.ir import I1, I8, I32, I64, PTR, VOID, Function, Module, Reg, Type, Variable
 from lockstep.trace.ir import TensorType
 
 OVERLAP = "a tensor that the step writes in place shares memory with another of its inputs"
 
 _AHEAD, _IMPLEMENTATION_LINES = 4, 3  # tensors for each step of prefetching, and cache lines
-_REQUIRES_GRAD, _IS_LEAF = ctypes.py_object("requires_grad"), ctypes.py_object("is_leaf")
 
 
 def int64_array(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
     return (ctypes.c_int64 * len(values)).from_buffer_copy(array("q", values))
 
 
-class TensorChecker:
+def tensor_checker(
+    types: Sequence[TensorType], leaves: Sequence[bool], inference: Sequence[bool]
+) -> Callable[[list[torch.Tensor]], int]:
     """Compares a list of plain, strided tensors with `types` and `leaves`. Returns the first index that differs, or -1.
 
     A tensor whose memory doesn't hold its values, such as a lazy conjugate, always differs. So does one made in
     inference mode, unless its entry in `inference` allows that.
     """
-
-    def __init__(self, types: Sequence[TensorType], leaves: Sequence[bool], inference: Sequence[bool]) -> None:
-        words, tracked = [len(types)], torch_private.tracking_bit()
-        for kind, leaf, allowed in zip(types, leaves, inference, strict=True):
-            device = kind.device
-            words += [0 if allowed else tracked, kind.requires_grad or not leaf, id(kind.requires_grad), id(leaf)]
-            words += [dtype_code(kind.dtype), _device_code(device.type), -1 if device.index is None else device.index]
-            words += [len(kind.shape), *kind.shape, *kind.strides]
-        self._expected = int64_array(words)
-        self._check = _routines()["check"]
-
-    def __call__(self, tensors: list[torch.Tensor]) -> int:
-        return self._check(ctypes.py_object(tensors), self._expected, _REQUIRES_GRAD, _IS_LEAF)
+    words, tracked = [len(types), fields.record().methods], torch_private.tracking_bit()
+    for kind, leaf, allowed in zip(types, leaves, inference, strict=True):
+        device = kind.device
+        words += [0 if allowed else tracked, kind.requires_grad if leaf else -1, id(kind.requires_grad), id(leaf)]
+        words += [dtype_code(kind.dtype), _device_code(device.type), -1 if device.index is None else device.index]
+        words += [len(kind.shape), *kind.shape, *kind.strides]
+    passed = packed([-1] * len(types) * (len(fields.description()) // 8))
+    return partial(_routines()["check"], packed(words), passed, "requires_grad", "is_leaf")
 
 
-class Binder:
-    """Reads tensors' addresses, and checks that those which a program writes overlap no other.
+def binder(sizes: Sequence[int], written: Sequence[bool]) -> Callable[[list[torch.Tensor], int], bool]:
+    """Writes tensors' addresses to a table, and says whether those which a program writes overlap no other.
 
-    The tensors' order in memory hardly changes between calls, so it is kept, and sorting it again is one pass.
+    There may be more tensors than sizes. Their order in memory hardly changes between calls, so it is kept, and sorting
+    it again is one pass.
     """
+    watched = [position for position, size in enumerate(sizes) if size] if any(written) else []
+    return partial(
+        _routines()["bind"], packed([len(watched), *(w for p in watched for w in (p, sizes[p], written[p]))])
+    )
 
-    def __init__(self, sizes: Sequence[int], written: Sequence[bool]) -> None:
-        watched = [position for position, size in enumerate(sizes) if size] if any(written) else []
-        self._count = len(sizes)
-        self._extents = int64_array([len(watched), *(w for p in watched for w in (p, sizes[p], written[p]))])
-        self._bind, self._extents_address = _routines()["bind"], ctypes.addressof(self._extents)
 
-    def new_table(self) -> ctypes.Array[ctypes.c_int64]:
-        return int64_array([0] * self._count)
-
-    def bind(self, tensors: list[torch.Tensor], table: Any) -> bool:
-        """Write an address for each tensor to `table`. There may be more tensors than sizes. False on an overlap."""
-        return self._bind(tensors, table, self._extents_address) != 0
+def grad_getter() -> Callable[[torch.Tensor], torch.Tensor | None]:
+    """Reads a plain tensor's `.grad`, and is quick where that is None."""
+    return partial(_routines()["grad"], fields.record().no_grad, "grad", None)
 
 
 def version_bumper(positions: Sequence[int]) -> Callable[[list[torch.Tensor]], Any]:
     """Advances the versions of the tensors at `positions` in a list, as a write in place does."""
-    return partial(_routines()["bump"], int64_array([len(positions), *positions]))
+    return partial(_routines()["bump"], packed([len(positions), *positions]))
 
 
 def finder_of(name: str) -> Callable[[list[torch.Tensor]], bool]:
@@ -102,17 +95,17 @@ def _storage(implementation: Reg) -> Reg:
     return implementation.at(I8, fields.FIRST_FIELD).load(PTR)
 
 
-def _is_set(pointer: Reg) -> Reg:
-    return pointer.cast("ptrtoint", I64).test("ne", 0)
+def _each(tensors: Reg) -> tuple[Reg, Reg]:
+    """A list's items and their number."""
+    return items_of(tensors), tensors.function.call("PyList_Size", I64, tensors)
 
 
-def _fetch_ahead(tensors: Reg, index: Reg, *steps: Callable[[Reg], Reg]) -> None:
+def _fetch_ahead(items: Reg, count: Reg, index: Reg, *steps: Callable[[Reg], Reg]) -> None:
     """Each step leads from a tensor's Python object to more of it. Without this, each read would wait for memory."""
     f = index.function
-    last = f.call("PyList_Size", I64, tensors) - 1
     for depth in range(len(steps) + 1):
-        coming = (index + _AHEAD * (len(steps) + 1 - depth)).intrinsic("smin", last)
-        place = f.call("PyList_GetItem", PTR, tensors, coming)
+        coming = (index + _AHEAD * (len(steps) + 1 - depth)).intrinsic("smin", count - 1)
+        place = items.load(PTR, coming)
         for step in steps[:depth]:
             place = step(place)
         for line in range(_IMPLEMENTATION_LINES if depth == 1 else 1):
@@ -131,44 +124,69 @@ def _getter(f: Function, tensor: Reg, failed: Reg) -> Callable[[str, Type], Reg]
 
 
 def _write_check(module: Module) -> None:
-    f = module.function("check", I64, PTR, PTR, PTR, PTR)
-    tensors, expected, *flags = f.parameters
-    cursor = Variable(expected.at(I64, 1))
+    """Asking PyTorch is left out for a tensor that is described by the same bytes as the last one to pass there."""
+    f = module.function("check", I64, *[PTR] * 5)
+    expected, passed = map(data_of, f.parameters[:2])
+    flags, (items, count) = f.parameters[2:4], _each(f.parameters[4])
+    cursor, span = Variable(expected.at(I64, 2)), fields.description()
+    block = I64.times(len(span) // 8)
     with f.loop(0, expected.load(I64)) as index:
-        tensor, record = f.call("PyList_GetItem", PTR, tensors, index), cursor.get()
-        _fetch_ahead(tensors, index, _implementation)
-        get, implementation = _getter(f, tensor, index), _implementation(tensor)
-        keys, required = implementation.at(I8, fields.dispatch_keys()).load(I64), record.load(I64)
-        with f.when((keys & (required | torch_private.lazy_bits())).test("ne", required)):
-            f.leave(index)
-        with f.when((implementation.at(I8, fields.autograd()).load(I64) | record.load(I64, 1)).test("ne", 0)):
+        tensor, record = items.load(PTR, index), cursor.get()
+        _fetch_ahead(items, count, index, _implementation)
+        implementation, dims = _implementation(tensor), record.load(I64, 7)
+        cursor.set(record.at(I64, dims * 2 + 8))
+        leaf_flag = _requires_grad_as_leaf(implementation, expected.load(I64, 1))
+        with f.when(leaf_flag.test("ne", record.load(I64, 1))):
             for position, name in enumerate(flags, 2):
                 flag = f.call("PyObject_GetAttr", PTR, tensor, name)
                 f.call("Py_DecRef", VOID, flag)
                 with f.when(flag.cast("ptrtoint", I64).test("ne", record.load(I64, position))):
                     f.leave(index)
-        dims = get("dim", I64)
-        codes = [get(what, I32).cast("sext", I64) for what in ("dtype", "device_type", "device_index")]
-        for position, found in enumerate([*codes, dims], 4):
-            with f.when(found.test("ne", record.load(I64, position))):
-                f.leave(index)
-        wanted = record.at(I64, 8)
-        for what in ("sizes", "strides"):
-            numbers = get(what, PTR)
-            with f.loop(0, dims) as dim, f.when(numbers.load(I64, dim).test("ne", wanted.load(I64, dim))):
-                f.leave(index)
-            wanted = wanted.at(I64, dims)
-        cursor.set(wanted)
+        description = implementation.at(I8, span.start).load(block)
+        differences = description.test("ne", passed.load(block, index * block.lanes))
+        with f.when(differences.reinterpret(Type(f"i{block.lanes}")).test("ne", 0)):
+            _compare(tensor, record, index)
+            with f.when((dims <= fields.INLINE_DIMS) & record.load(I64, 6).test("eq", -1)):
+                passed.store(description, index * block.lanes)
     f.leave(-1)
 
 
+def _requires_grad_as_leaf(implementation: Reg, methods: Reg) -> Reg:
+    """0 or 1 for a leaf. It is 2 for a tensor with a history, and for a view, which may get one from its base."""
+    f, where = implementation.function, fields.record()
+    record, answer = implementation.at(I8, fields.autograd()).load(PTR), Variable(f.constant(0))
+    with f.when(is_set(record)):
+        is_plain = record.load(I64).test("eq", methods) & ~is_set(record.at(I8, where.grad_fn).load(PTR))
+        answer.set(is_plain.select(record.load(I8, where.requires_grad).cast("zext", I64), 2))
+    return answer.get()
+
+
+def _compare(tensor: Reg, record: Reg, index: Reg) -> None:
+    f = tensor.function
+    keys, required = _implementation(tensor).at(I8, fields.dispatch_keys()).load(I64), record.load(I64)
+    with f.when((keys & (required | torch_private.lazy_bits())).test("ne", required)):
+        f.leave(index)
+    get = _getter(f, tensor, index)
+    dims = get("dim", I64)
+    codes = [get(what, I32).cast("sext", I64) for what in ("dtype", "device_type", "device_index")]
+    for position, found in enumerate([*codes, dims], 4):
+        with f.when(found.test("ne", record.load(I64, position))):
+            f.leave(index)
+    wanted = record.at(I64, 8)
+    for what in ("sizes", "strides"):
+        numbers = get(what, PTR)
+        with f.loop(0, dims) as dim, f.when(numbers.load(I64, dim).test("ne", wanted.load(I64, dim))):
+            f.leave(index)
+        wanted = wanted.at(I64, dims)
+
+
 def _write_bind(module: Module) -> None:
-    f = module.function("bind", I64, PTR, PTR, PTR)
-    tensors, table, extents = f.parameters
-    with f.loop(0, f.call("PyList_Size", I64, tensors)) as index:
-        _fetch_ahead(tensors, index, _implementation, _storage)
-        get = _getter(f, f.call("PyList_GetItem", PTR, tensors, index), f.constant(0))
-        table.store(get("data_ptr", I64), index)
+    f = module.function("bind", I1, PTR, PTR, I64)
+    extents, (items, number) = data_of(f.parameters[0]), _each(f.parameters[1])
+    table = f.parameters[2].cast("inttoptr", PTR)
+    with f.loop(0, number) as index:
+        _fetch_ahead(items, number, index, _implementation, _storage)
+        table.store(_getter(f, items.load(PTR, index), f.constant(0, I1))("data_ptr", I64), index)
 
     count, records, record_type = extents.load(I64), extents.at(I64, 1), I64.times(3)
 
@@ -196,13 +214,23 @@ def _write_bind(module: Module) -> None:
     f.leave(1)
 
 
+def _write_grad(module: Module) -> None:
+    f = module.function("grad", PTR, I64, PTR, PTR, PTR)
+    no_grad, name, none, tensor = f.parameters
+    record = _implementation(tensor).at(I8, fields.autograd()).load(PTR)
+    with f.when(is_set(record)), f.when(record.at(I8, fields.record().grad).load(I64).test("ne", no_grad)):
+        f.leave(f.call("PyObject_GetAttr", PTR, tensor, name))
+    f.call("Py_IncRef", VOID, none)
+    f.leave(none)
+
+
 def _write_bump(module: Module) -> None:
     f = module.function("bump", I64, PTR, PTR)
-    positions, tensors = f.parameters
+    positions, items = data_of(f.parameters[0]), items_of(f.parameters[1])
     with f.loop(0, positions.load(I64)) as index:
-        tensor = f.call("PyList_GetItem", PTR, tensors, positions.load(I64, index + 1))
+        tensor = items.load(PTR, positions.load(I64, index + 1))
         counter = _implementation(tensor).at(I8, fields.version_counter()).load(PTR)
-        with f.when(_is_set(counter)):  # a tensor made in inference mode has none
+        with f.when(is_set(counter)):  # a tensor made in inference mode has none
             count = counter.at(I8, fields.FIRST_FIELD)
             count.store(count.load(I32) + 1)
     f.leave(0)
@@ -210,7 +238,7 @@ def _write_bump(module: Module) -> None:
 
 def _write_find(module: Module) -> None:
     """Reading `__dict__` from Python would make one for each tensor."""
-    f = module.function("find", I64, I64, PTR)
+    f = module.function("find", I1, I64, PTR)
     offset, tensors = f.parameters
     with f.loop(0, f.call("PyList_Size", I64, tensors)) as index:
         tensor = f.call("PyList_GetItem", PTR, tensors, index)
@@ -218,8 +246,8 @@ def _write_find(module: Module) -> None:
         with f.when(offset < 0):
             place.set(f.call("_PyObject_GetDictPtr", PTR, tensor))
         with (
-            f.when(_is_set(place.get())),
-            f.when(_is_set(found := place.get().load(PTR))),
+            f.when(is_set(place.get())),
+            f.when(is_set(found := place.get().load(PTR))),
             f.when(f.call("PyObject_IsTrue", I32, found).test("ne", 0)),
         ):
             f.leave(1)
@@ -229,18 +257,6 @@ def _write_find(module: Module) -> None:
 @cache
 def _routines() -> dict[str, Any]:
     module = Module()
-    for write in (_write_check, _write_bind, _write_bump, _write_find):
+    for write in (_write_check, _write_bind, _write_grad, _write_bump, _write_find):
         write(module)
-    library = Library(module)
-    obj, pointer = ctypes.py_object, ctypes.c_void_p
-    routines: dict[str, Any] = {
-        "check": ctypes.PYFUNCTYPE(ctypes.c_int64)(
-            library.address("check")
-        ),  # ctypes' own objects pass fastest undeclared
-        "bind": ctypes.PYFUNCTYPE(ctypes.c_int64, obj, pointer, pointer)(library.address("bind")),
-        "bump": ctypes.PYFUNCTYPE(ctypes.c_int64, pointer, obj)(library.address("bump")),
-        "find": ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_int64, obj)(library.address("find")),
-    }
-    for routine in routines.values():  # threads that get here together each build a library, and one is cached
-        routine.library = library
-    return routines
+    return builtins_of(module)

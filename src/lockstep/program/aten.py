@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from lockstep.graph.ir import Op, Require, Value, View
 from lockstep.graph.text import graph_text
 from lockstep.graph.writes import partial_writes
 from lockstep.lower.lowering import Lowered
-from lockstep.native.tensors import OVERLAP, Binder
+from lockstep.native.tensors import OVERLAP, binder
 from lockstep.program.memory import rerun_if_out_of_memory
 from lockstep.trace.ir import Number
 
@@ -27,7 +28,8 @@ class AtenProgram:
         self.pinned = lowered.pinned
         self._calls = {node: run.Call(node) for node in graph.nodes if isinstance(node, Op)}
         self.library_calls = len(self._calls)
-        self._binder = Binder([value.nbytes for value in graph.tensors], [v in graph.updates for v in graph.tensors])
+        self._bind = binder([value.nbytes for value in graph.tensors], [v in graph.updates for v in graph.tensors])
+        self._addresses = array("q", [0] * len(graph.tensors))
         self._draws = any(isinstance(node, Op) and schema.draws_random_numbers(node.op) for node in graph.nodes)
         last_use = uses.last_uses(graph.nodes)
         self.writes = partial_writes(graph)
@@ -40,7 +42,7 @@ class AtenProgram:
         return graph_text(self.graph)
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
-        if not self._binder.bind(list(tensors), self._binder.new_table()):
+        if not self._bind(list(tensors), self._addresses.buffer_info()[0]):
             raise Rerun(OVERLAP)
         memory: dict[Value, torch.Tensor] = {}
         state = randomness.save() if self._draws else None

@@ -13,7 +13,7 @@ from lockstep.errors import Rerun
 from lockstep.graph import paired, run
 from lockstep.graph.ir import Graph, Node, Op, Value, View
 from lockstep.graph.loops import Matmul
-from lockstep.native.tensors import OVERLAP, Binder
+from lockstep.native.tensors import OVERLAP, binder
 from lockstep.plan.memory import Place, Plan, Region
 from lockstep.program.memory import ResultPool
 from lockstep.trace.ir import Number
@@ -53,13 +53,13 @@ class Bases:
     def __init__(
         self, inputs: Sequence[Value], written: Sequence[bool], outputs: Sequence[View], pools: Sequence[ResultPool]
     ) -> None:
-        self._binder = Binder([value.nbytes for value in inputs], written)
+        self._bind = binder([value.nbytes for value in inputs], written)
         self._pools = list(zip(pools, outputs, strict=True))
 
     def bind(self, tensors: Sequence[torch.Tensor], addresses: Any) -> list[torch.Tensor]:
         """The inputs followed by new outputs. A word for the address of each is written to `addresses`."""
         bases = [*tensors, *[pool.take(view) for pool, view in self._pools]]
-        if not self._binder.bind(bases, addresses):
+        if not self._bind(bases, addresses):
             raise Rerun(OVERLAP)
         return bases
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property
@@ -102,7 +103,7 @@ def _resized(kind: TensorType, shape: Sequence[int]) -> list[int]:
 def _type_checker(
     types: Sequence[TensorType], leaves: Sequence[bool], inference: Sequence[bool]
 ) -> Callable[[list[torch.Tensor]], int]:
-    from lockstep.native.tensors import TensorChecker
+    from lockstep.native.tensors import tensor_checker
 
     def in_python(tensors: list[torch.Tensor]) -> int:
         same = (
@@ -112,7 +113,7 @@ def _type_checker(
         return next((position for position, matches in enumerate(same) if not matches), -1)
 
     try:
-        return TensorChecker(types, leaves, inference).__call__  # a bound method is quicker to call than an object
+        return tensor_checker(types, leaves, inference)
     except Unsupported:
         return in_python
 
@@ -126,6 +127,16 @@ def any_has(name: str) -> Callable[[list[torch.Tensor]], bool]:
         return finder_of(name)
     except Unsupported:
         return lambda tensors: any(getattr(tensor, name) for tensor in tensors)
+
+
+@cache
+def grad_getter() -> Callable[[torch.Tensor], torch.Tensor | None]:
+    from lockstep.native import tensors
+
+    try:
+        return tensors.grad_getter()
+    except Unsupported:
+        return operator.attrgetter("grad")
 
 
 class TraceGraph:

@@ -11,11 +11,11 @@ import torch
 from lockstep import torch_private
 from lockstep.capture.attempt import Attempt
 from lockstep.capture.effects import EffectLog
-from lockstep.capture.expressions import Apply, Attribute, Item, List, Ref, describe
+from lockstep.capture.expressions import Apply, Attribute, Guard, Item, List, Ref, describe
 from lockstep.capture.guards import GuardBuilder
 from lockstep.capture.policy import Hint, Kind
 from lockstep.capture.registry import Break
-from lockstep.capture.tensors.graph import InputGuard, any_has, dynamic_dim
+from lockstep.capture.tensors.graph import InputGuard, any_has, dynamic_dim, grad_getter
 from lockstep.capture.tensors.leaves import any_accumulator_has_hooks, any_has_another_grad_dtype
 from lockstep.graph.layout import gaps
 from lockstep.torch_private import is_ordinary
@@ -38,6 +38,7 @@ class Inputs:
         self.bare: dict[int, Ref] = {}  # these must have no attributes
         self.exact_sizes: set[int] = set()  # a dim that varies is guarded after all if it has one of these
         self._versions: dict[TensorVar, int] = {}  # on entry
+        self._no_grads: list[Guard] = []
 
     @property
     def variables(self) -> Container[TensorVar]:
@@ -63,6 +64,13 @@ class Inputs:
         if not tensor.is_leaf:
             self.earlier_nodes.add(tensor.grad_fn)
         return var
+
+    def read_grad(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        source = Attribute(self._guards.outside[id(tensor)], "grad")
+        if tensor.grad is None:
+            self._no_grads.append(self._guards.expect(source, None, source))
+            return None
+        return self._guards.read(source, tensor.grad)
 
     def sparse_field(self, tensor: torch.Tensor, name: str) -> Any:
         """Read a field of a sparse tensor from outside, which is never an input. None for any other tensor."""
@@ -125,6 +133,8 @@ class Inputs:
             self.varying[var] = tuple(dim for dim in dims if var.type.shape[dim] not in self.exact_sizes)
             if not self.varying[var]:
                 del self.varying[var]
+        for guard in self._no_grads:  # not earlier, because the getter can't be set up inside a `torch.func` transform
+            guard.source = Apply(grad_getter(), guard.label.operands[0])
         tensors = self._guards.bind(List(*refs))
         if refs:
             expected = [(var.type, leaf, self.varying.get(var, ())) for _, var, leaf in self.entries]

@@ -15,30 +15,37 @@ import torch
 
 from lockstep import torch_private
 from lockstep.errors import Unsupported
+from lockstep.native import fields
 
 _WORD = 8
 # Fewer than the objects have, and enough to reach the fields.
-_RECORD_WORDS, _NODE_WORDS, _RECORD_BYTES = 12, 44, 168
+_RECORD_WORDS, _NODE_WORDS = 12, 44
 
 Finder = Callable[[list[torch.Tensor], int], int]
 """Gives the index of the first suspect from `start` on, or -1."""
 
 
 def any_accumulator_has_hooks(leaves: list[torch.Tensor]) -> bool:
-    suspects = _suspects(_finder(), leaves)
-    return any(leaf.requires_grad and _has_python_hooks(_accumulator(leaf)) for leaf in suspects)
+    return _any_suspect(_finder(), leaves, _accumulator_has_hooks)
 
 
 def any_has_another_grad_dtype(leaves: list[torch.Tensor]) -> bool:
-    return any(leaf.grad_dtype is not leaf.dtype for leaf in _suspects(_grad_dtype_finder(), leaves))
+    return _any_suspect(_grad_dtype_finder(), leaves, _has_another_grad_dtype)
 
 
-def _suspects(find: Finder, leaves: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-    found, start = [], 0
-    while (start := find(leaves, start)) >= 0:
-        found.append(leaves[start])
-        start += 1
-    return found
+def _any_suspect(find: Finder, leaves: list[torch.Tensor], test: Callable[[torch.Tensor], bool]) -> bool:
+    index = find(leaves, 0)
+    while index >= 0 and not test(leaves[index]):
+        index = find(leaves, index + 1)
+    return index >= 0
+
+
+def _has_another_grad_dtype(leaf: torch.Tensor) -> bool:
+    return leaf.grad_dtype is not leaf.dtype
+
+
+def _accumulator_has_hooks(leaf: torch.Tensor) -> bool:
+    return leaf.requires_grad and _has_python_hooks(_accumulator(leaf))
 
 
 def _accumulator(leaf: torch.Tensor) -> Any:
@@ -97,9 +104,9 @@ def _grad_dtype_flags(record_offset: int) -> list[int]:
         with torch.inference_mode(False):
             leaf = torch.empty(1, dtype=torch.float32, device="cpu", requires_grad=True)
         (record,) = _words(torch_private.implementation_address(leaf) + record_offset, 1)
-        before = ctypes.string_at(record, _RECORD_BYTES)
+        before = ctypes.string_at(record, fields.RECORD_BYTES)
         leaf.grad_dtype = dtype
-        pairs = zip(before, ctypes.string_at(record, _RECORD_BYTES), strict=True)
+        pairs = zip(before, ctypes.string_at(record, fields.RECORD_BYTES), strict=True)
         raised = [place for place, pair in enumerate(pairs) if pair == (0, 1)]
         if len(raised) != 1:
             raise Unsupported("")
@@ -139,9 +146,8 @@ def _grad_dtype_finder() -> Finder:
 
 def _native_finder(write: Callable[[Any, int, Callable[[], None]], None]) -> Finder:
     """`write` writes the test on one record."""
-    from lockstep.native import fields
+    from lockstep.native.callables import builtins_of
     from lockstep.native.ir import I8, I64, PTR, Module
-    from lockstep.native.jit import Library
 
     module = Module()
     f = module.function("find", I64, PTR, I64)
@@ -155,7 +161,4 @@ def _native_finder(write: Callable[[Any, int, Callable[[], None]], None]) -> Fin
     except Unsupported:  # in a layout that is not known, every tensor has to be asked
         return lambda leaves, start: start if start < len(leaves) else -1
     f.leave(-1)
-    library = Library(module)
-    find: Any = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)(library.address("find"))
-    find.library = library  # which owns the code
-    return find
+    return builtins_of(module)["find"]

@@ -12,7 +12,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from lockstep import torch_private
-from lockstep.capture.expressions import Apply, Attribute, Item, List, Ref, describe
+from lockstep.capture.expressions import Apply, Item, List, Ref, describe
 from lockstep.capture.interpreter.frames import Frame
 from lockstep.capture.policy import Hint, Policy
 from lockstep.capture.rebuild import Unbuildable
@@ -106,7 +106,7 @@ class TensorRecording(Recording):
         if id(tensor) in self.outside and var not in self.inputs.grads:
             if not tensor.is_leaf:
                 raise Break("it uses the .grad of a tensor that is not a leaf")
-            grad = self.guards.read(Attribute(self.outside[id(tensor)], "grad"), tensor.grad)
+            grad = self.inputs.read_grad(tensor)
             self.inputs.grads[var] = None if grad is None else self.trace.variable(grad)
 
     def check(self, var: NumberVar) -> None:
