@@ -7,19 +7,27 @@ its number of dimensions and then, innermost first, each one's size and its stri
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 
 from lockstep.kernels.cpu import lookahead
 from lockstep.kernels.cpu.elements import IN_MEMORY, from_memory
-from lockstep.native.ir import F32, I16, I32, I64, PTR, VOID, Function, Module, Reg, Type, Variable
+from lockstep.native.ir import F32, I16, I32, I64, PTR, VOID, Module, Reg, Type, Variable
 
 LEFT, RIGHT, OUT = range(3)
 TABLE_SLACK = 32  # entries past a table's end, which repeat its last so that a whole panel can always be read
 _MOST_DIMS = 8
 UNROLL = 4
+
+
+class Left(IntEnum):
+    """How a tile reads the left operand."""
+
+    PANEL = 0
+    STEPS = 1  # where it lies, with an offset for each step of depth
+    RUNS = 2  # the same, where each `UNROLL` steps are contiguous
 
 
 class Tiling(NamedTuple):
@@ -192,21 +200,20 @@ def _joined(parts: list[Reg]) -> Reg:
     return whole
 
 
-def write_tile(module: Module, name: str, tiling: Tiling, vectors: int, in_place: bool = False) -> None:
-    """`name(right panel, depth, result, its rows' offsets, rows, whether to add to it, lookahead, left panel)`.
+def write_tile(module: Module, name: str, tiling: Tiling, vectors: int, kind: Left = Left.PANEL) -> None:
+    """`name(left, right, depth, left's rows, its steps, result, its rows, height, whether to add to it, lookahead)`.
 
-    With `in_place` the last is the left operand itself, followed by the offsets of its rows and of its steps of depth.
+    Rows and steps are tables of offsets. A panel needs none.
     """
-    f = module.function(name, VOID, PTR, I64, PTR, PTR, I64, I64, PTR, *[PTR] * (3 if in_place else 1))
-    right, depth, out, offsets, rows, adds, ahead, left, *tables = f.parameters
+    f = module.function(name, VOID, PTR, PTR, I64, PTR, PTR, PTR, PTR, I64, I64, PTR)
+    left, right, depth, left_rows, steps, out, offsets, rows, adds, ahead = f.parameters
     element, lanes = tiling.element, tiling.lanes
     vector = element.times(lanes)
     for row in range(tiling.rows):
         for lane in (0, vectors * lanes - 1):
             f.prefetch(out.at(element, offsets.load(I64, row) + lane))
     sums = [[Variable(f.constant(0, vector)) for _ in range(vectors)] for _ in range(tiling.rows)]
-    pitches = (I64.bits // element.bits if in_place else tiling.row_pitch, vectors * lanes)
-    lines = [left.at(element, tables[0].load(I64, row)) for row in range(tiling.rows * in_place)]
+    lines = [left.at(element, left_rows.load(I64, row)) for row in range(tiling.rows) if kind is not Left.PANEL]
 
     def multiplied(factor: Reg, column: Reg, total: Reg) -> Reg:
         if tiling.pairing == 1:
@@ -214,29 +221,29 @@ def write_tile(module: Module, name: str, tiling: Tiling, vectors: int, in_place
         pairs = (each.reinterpret(Type("bfloat", 2 * lanes)) for each in (column, factor))
         return f.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}", vector, total, *pairs)
 
-    def multiply(factors: Reg, columns: Reg, step: int) -> None:
-        loaded = [columns.load(vector, step * pitches[1] + each * lanes) for each in range(vectors)]
-        together = lanes if tiling.by_lane else 1
-        offset = factors.load(I64, step) if in_place else None
-        for row, totals in enumerate(sums):
-            if offset is not None:
-                group = lines[row].load(element, offset)
-            elif row % together == 0:
-                group = factors.load(element.times(together), step * pitches[0] + row)
-            factor = group.lane(row % together).splat(lanes)
-            for column, total in zip(loaded, totals, strict=True):
-                total.set(multiplied(factor, column, total.get()))
+    def factors(step: Reg, later: int) -> Iterator[Reg]:
+        if kind is not Left.PANEL:
+            in_run = later if kind is Left.RUNS else 0
+            offset = steps.at(I64, step).load(I64, later - in_run)
+            yield from (line.at(element, offset).load(element, in_run) for line in lines)
+            return
+        panel, together = left.at(element, step * tiling.row_pitch), lanes if tiling.by_lane else 1
+        for row in range(0, tiling.rows, together):
+            yield from map(panel.load(element.times(together), later * tiling.row_pitch + row).lane, range(together))
 
-    panels = [Variable(tables[1] if in_place else left), Variable(right)]
-    with (
-        lookahead.fetching(ahead) as fetch,
-        _advancing(f, panels, element, [UNROLL * pitch for pitch in pitches], depth & -UNROLL, UNROLL) as places,
-    ):
+    def multiply(step: Reg, later: int = 0) -> None:
+        columns = right.at(element, step * tiling.columns)
+        loaded = [columns.load(vector, later * tiling.columns + each * lanes) for each in range(vectors)]
+        for totals, factor in zip(sums, factors(step, later), strict=False):
+            for column, total in zip(loaded, totals, strict=True):
+                total.set(multiplied(factor.splat(lanes), column, total.get()))
+
+    with lookahead.fetching(ahead) as fetch, f.loop(0, depth & -UNROLL, UNROLL) as step:
         fetch()
-        for step in range(UNROLL):
-            multiply(*places, step)
-    with _advancing(f, panels, element, [*pitches], depth & (UNROLL - 1), 1) as places:
-        multiply(*places, 0)
+        for later in range(UNROLL):
+            multiply(step, later)
+    with f.loop(depth & -UNROLL, depth) as step:
+        multiply(step)
 
     for row, totals in enumerate(sums):
         with f.when(rows <= row):
@@ -247,14 +254,3 @@ def write_tile(module: Module, name: str, tiling: Tiling, vectors: int, in_place
                 total.set(total.get() + line.load(vector, each * lanes))
         for each, total in enumerate(totals):
             line.store(total.get(), each * lanes)
-
-
-@contextmanager
-def _advancing(
-    f: Function, pointers: list[Variable], element: Type, strides: list[int], count: Reg, step: int
-) -> Iterator[tuple[Reg, Reg]]:
-    with f.loop(0, count, step):
-        first, second = (pointer.get() for pointer in pointers)
-        yield first, second
-        for pointer, place, stride in zip(pointers, (first, second), strides, strict=True):
-            pointer.set(place.at(element, stride))

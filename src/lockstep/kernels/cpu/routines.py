@@ -16,7 +16,7 @@ from lockstep.errors import Unsupported
 from lockstep.fuse.ir import Kernel
 from lockstep.fuse.text import kernel_name
 from lockstep.kernels.cpu import attention as attention_routines
-from lockstep.kernels.cpu import blas, products, thin, twister
+from lockstep.kernels.cpu import blas, blocks, products, thin, twister
 from lockstep.kernels.cpu import partition as partition_routine
 from lockstep.kernels.cpu import recurrence as recurrence_routine
 from lockstep.kernels.cpu.elements import IN_REGISTERS
@@ -110,7 +110,11 @@ def matmul(dtype: torch.dtype) -> Routine:
 
 @cache
 def _product(tiling: Tiling) -> Routine:
-    return _fixed(products.NAME, lambda module: products.write(module, tiling))
+    def write(module: Module) -> None:
+        blocks.write(module, tiling)
+        products.write(module, tiling)
+
+    return _fixed(products.NAME, write)
 
 
 def product(dtype: torch.dtype, left: torch.dtype | None = None) -> Routine:

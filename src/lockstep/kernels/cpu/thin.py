@@ -102,7 +102,7 @@ def _write_dots(f: Function, m: Operands, tiling: Tiling, height: int) -> None:
             for each, place in enumerate(places):
                 with f.when(start + span * each < m.columns):
                     target = m.out.at(element, (first + row) * m.out_row + place * m.out_column)
-                    _put(target, results.load(element, row * width + each), m.adds)
+                    put(target, results.load(element, row * width + each), m.adds)
 
 
 def _sums_of_lanes(vectors: list[Reg]) -> list[Reg]:
@@ -137,10 +137,10 @@ def _write_sums(f: Function, m: Operands, tiling: Tiling, height: int) -> None:
         for at, totals in enumerate(sums):
             with f.when(first + at < m.rows):
                 for offset, total in zip(offsets, totals, strict=True):
-                    _put(m.out.at(element, (first + at) * m.out_row + column + offset), total.get(), m.adds | start)
+                    put(m.out.at(element, (first + at) * m.out_row + column + offset), total.get(), m.adds | start)
 
 
-def _put(target: Reg, value: Reg, adds: Reg) -> None:
+def put(target: Reg, value: Reg, adds: Reg) -> None:
     total = Variable(value)
     with target.function.when(adds.test("ne", 0)):
         total.set(value + target.load(value.type))
