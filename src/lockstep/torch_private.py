@@ -609,6 +609,12 @@ def function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def offer_no_grad_buffers(function: Any) -> None:
+    """Make a Function's `ctx.input_grad_buffers`, where PyTorch has that, say None for each of `needs_input_grad`."""
+    if hasattr(context := function._backward_cls, "input_grad_buffers"):
+        context.input_grad_buffers = property(lambda ctx: (None,) * len(ctx.needs_input_grad))
+
+
 def is_wanted(node: Any) -> bool:
     """Whether the backward under way has any use for a gradient that is sent to this node."""
     try:

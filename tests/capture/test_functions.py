@@ -142,6 +142,30 @@ def test_varying_sizes(use, place):
     assert jit.last.compilations <= 2 + (place == "after a break") + later
 
 
+class AddsToBuffer(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 3
+
+    @staticmethod
+    def backward(ctx, grad):
+        (buffer,) = ctx.input_grad_buffers
+        if buffer is None:
+            return grad * 3
+        buffer.add_(grad, alpha=3)
+
+
+@pytest.mark.skipif(not hasattr(Function, "input_grad_buffers"), reason="this PyTorch has no input_grad_buffers")
+def test_a_later_backward_gets_a_buffer_for_each_argument():
+    def scenario(jit):
+        forward, weight = jit(lambda w: AddsToBuffer.apply(h := w.sin()) + h.square()), torch.ones(3).requires_grad_()
+        for _ in range(4):
+            forward(weight).sum().backward()
+        return weight.grad
+
+    compare(scenario, backend="fuse")
+
+
 @places
 def test_autocast(place):
     compare_training(using(Cast.apply), "aten", place, autocast=True)

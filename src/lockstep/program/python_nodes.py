@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lockstep import torch_private
 from lockstep.lower.history import Edge, Piece, edge_of
 from lockstep.lower.pending import PendingBackward
 from lockstep.trace import callbacks
@@ -66,6 +67,7 @@ def _function_named(name: str) -> Any:
     """Guards test the class of a `ctx`, so with one for each name, a Function's uses share a compiled backward."""
     function = callbacks.function_class(name, [("forward", _forward)])
     function.backward = staticmethod(_backward)
+    torch_private.offer_no_grad_buffers(function)  # they would be for the extra argument too
     return function
 
 
