@@ -25,6 +25,7 @@ LONG := $(foreach each,3.12 3.13,'tests/capture/test_language.py::test_other_pyt
 	$(addprefix tests/tools/run/test_scripts.py::,test_two_ranks test_trainers test_other_processes test_the_rules_for_libraries_apply_without_a_trainer) \
 	'tests/integrations/test_trl.py::test_one_graph_over_epochs_with_accumulation[DPO]' \
 	tests/integrations/test_sentence_transformers.py::test_generated_code \
+	tests/gpu/test_processes.py::test_lockstep_run_compiles_a_script_for_cuda \
 	tests/ranks/test_converge.py::test_two_ranks_reach_one_verdict_and_write_one_report \
 	tests/tools/test_bench.py::test_figures_are_recorded_and_then_each_planted_fault_is_caught
 
@@ -62,6 +63,7 @@ sweep-versions: | $(BIN)/python
 		$(addprefix --deselect=,$(LONG)) $(SWEEP_FLAGS)
 
 sweep-triton: .venv/test-installed
+	PYTHONPATH=tests $(BIN)/pytest -p gpu.fake_cuda -m gpu tests/gpu
 	PYTHONPATH=tests $(BIN)/pytest -p gpu.on_triton $(ON_TRITON) $(SWEEP_FLAGS)
 
 gpu:

@@ -219,7 +219,7 @@ SYNCHRONISES = Operators(
     "normal.Tensor_Tensor_out",
 )
 # These assert on the device about floats. So does nearly anything that takes indices.
-ASSERTS = Operators("binary_cross_entropy* _assert_async* bernoulli* poisson*")
+ASSERTS = Operators("binary_cross_entropy* *_assert_async bernoulli* poisson*")
 # Their dropout's seed and offset are tensors: on the GPU while a CUDA graph is captured, and otherwise on the host.
 PASSES_SEEDS = Operators(
     "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward",

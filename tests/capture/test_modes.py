@@ -29,6 +29,19 @@ def test_a_default_device(default_device, place, varying, backend):
     assert torch.overrides._get_current_function_mode() is not None
 
 
+def test_an_item_of_an_outside_tensor_is_set_under_a_default_device(default_device):
+    def scenario(jit):
+        kept = torch.zeros(3, 2)
+
+        @jit
+        def step(x):
+            kept[1] = kept[1] + x
+
+        return [step(torch.ones(2)) for _ in range(3)], kept
+
+    assert not compare(scenario).warnings
+
+
 def test_a_change_of_default_device_is_noticed():
     def scenario(jit):
         make, devices = jit(lambda x: (torch.zeros(3), x + 1)), []

@@ -68,7 +68,7 @@ class Graph(TorchDispatchMode):
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
         def blank(tensor):
-            return torch.zeros(tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype).as_strided(
+            return tensor.new_zeros(tensor.untyped_storage().nbytes() // tensor.itemsize).as_strided(
                 tensor.shape, tensor.stride()
             )
 
@@ -90,8 +90,8 @@ class Gpu(devices.Device):
     resident_threads = 512
     name = "fake"
 
-    def __init__(self):
-        super().__init__(WHERE)
+    def __init__(self, where=WHERE):
+        super().__init__(where)
         self._generator = Generator(self)
         self.reset()
 

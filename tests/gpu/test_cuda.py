@@ -6,14 +6,18 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
+from operators.against_eager import agree
 
 from lockstep import torch_private
-from lockstep.errors import Rerun
+from lockstep.errors import Rerun, Unsupported
 from lockstep.kernels.triton import build
 from lockstep.kernels.triton.code import Binary, Source
+from lockstep.program.gpu import device as devices
 from lockstep.program.gpu import driver
-from lockstep.program.gpu.device import Cuda
+from lockstep.program.gpu.device import Cuda, Device
 
+interpreted = Device._build
 H100 = SimpleNamespace(name="H100", major=9, minor=0, multi_processor_count=132, max_threads_per_multi_processor=2048)
 
 
@@ -88,6 +92,38 @@ def test_a_launch_passes_a_pointer_to_every_parameter_of_the_cubin(libcuda):
     driver.Function(build.binary(source, 90))(5, (1 << 40, -7))
     assert seen[:2] == [[5, 1, 1, 256, 1, 1, 0], 0x7F00_0000_0010]
     assert seen[2][: entry.count(".param ")] == [1 << 40, -7, *[0] * (entry.count(".param ") - 2)]
+
+
+def test_compiling_needs_no_c_compiler(libcuda, monkeypatch, tmp_path):
+    """Triton builds a C extension, with Python's headers, as soon as its own driver is asked for."""
+    monkeypatch.setattr(type(triton.runtime.driver), "active", property(lambda _: pytest.fail("Triton's driver")))
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    sources = []
+    monkeypatch.setattr(Device, "_build", lambda device, new: sources.extend(new) or interpreted(device, new))
+    agree(lambda x: x.erf().softmax(-1), torch.randn(4, 8), backend="triton")
+    monkeypatch.delenv("TRITON_INTERPRET")
+    assert [driver.Function(build.binary(source, 90)) for source in sources] and libcuda.cuModuleLoadData.called
+    assert devices.what_is_missing() is None
+
+
+def cannot_load():
+    raise OSError
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "cause"),
+    [
+        (devices, "find_spec", lambda name: None, "the triton package"),
+        (triton.knobs.NvidiaTool, "from_path", lambda path: None, "ptxas"),
+        (driver, "_library", cannot_load, "libcuda.so.1"),
+    ],
+)
+def test_what_is_missing_is_the_reason_for_running_eagerly(owner, name, broken, cause, monkeypatch):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(Unsupported, match=cause):
+        devices.find(torch.device("cuda", 0))
 
 
 def test_an_error_from_the_driver_names_the_call(libcuda):

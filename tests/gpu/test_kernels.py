@@ -177,6 +177,7 @@ def test_tuning_is_done_once_and_kept_on_disk(fake_gpu, cache_folder, monkeypatc
 
 
 @pytest.mark.gpu
+@pytest.mark.cuda_runtime
 def test_tuning_on_a_gpu(monkeypatch):
     monkeypatch.setattr(tune, "_chosen", {})
     agree(lambda x: x.softmax(-1), torch.randn(8192, 768, device="cuda"))

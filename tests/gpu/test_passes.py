@@ -3,6 +3,7 @@
 import pytest
 import torch
 from operators.against_eager import agree, with_backward
+from passes import test_live_rows as live_rows
 from torch import nn
 from torch.nn import functional as F
 
@@ -83,6 +84,18 @@ def test_a_real_vocabulary_is_padded_and_its_log_softmax_is_never_stored(calls):
     nodes = calls[0][0].graph.nodes
     assert all(map(aligned, products(calls[0][0])))
     assert not any(value.size == 512 * 9001 for node in nodes for value in node.defines)
+
+
+@pytest.mark.parametrize("head", ["first token", "labels"])
+def test_rows_are_skipped_where_their_number_needs_no_measuring(device, calls, head):
+    def step(net, x, labels):
+        live_rows.HEADS[head](net, x, labels).backward()
+
+    net, labels = live_rows.Encoder(live_rows.NORMS["layer"], 16), torch.tensor([3, -100] * 12)
+    agree(step, net.to(device), torch.randn(2, 12, 16).to(device), labels.to(device), library_calls=None)
+    few = [node for node in products(calls[0][0]) if any(2 in view.shape for view in node.views)]
+    assert len(few) == (9 if head == "first token" else 0)
+    assert all(stage.captured for stage in calls[0][0].replay.stages)
 
 
 def stored(program, size):

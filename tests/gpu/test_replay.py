@@ -6,6 +6,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from capture.harness import compare, weights
+from ranks import ddp
+from ranks.pair import LOOPBACK
 from torch import nn
 from torch.nn import functional as F
 
@@ -96,6 +99,23 @@ def test_a_compiled_module_replays_its_forward_and_backward(device, calls):
         seen.append([torch.autograd.grad(loss, list(model.parameters())) for loss in losses])
     torch.testing.assert_close(*seen)
     assert len({program for program, replayed in calls if replayed}) == 2
+
+
+@pytest.mark.parametrize(("device_type", "graphs"), [("cpu", 2), ("cuda", 3)], ids=["joint", "in pieces"])
+def test_a_step_under_ddp(fake_gpu, calls, monkeypatch, tmp_path, device_type, graphs):
+    def scenario(jit):
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(8, 4), nn.Dropout(0.2)))
+        model.device_type = device_type  # which decides whether backward is in the forward's graph
+        step = ddp.training_step(jit, "step", model)
+        return [step(x) for x, _ in batches("cpu")], weights(model)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK["GLOO_SOCKET_IFNAME"])
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    try:
+        compare(scenario, backend="fuse", graphs=graphs, breaks=graphs)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert len({program for program, replayed in calls if replayed}) >= graphs
 
 
 def test_a_failed_check_in_a_replay_changes_nothing(device, calls):
@@ -197,6 +217,7 @@ def test_the_set_of_graphs_is_bounded(device, calls, monkeypatch, module, limit)
     assert sum(replayed for _, replayed in calls[-3:]) == (2 if module is programs else 1)
 
 
+@pytest.mark.cuda_runtime
 def test_each_stream_has_its_own_graphs(device, calls, request):
     compiled, x = lockstep.compile(lambda x: (x @ x).sin()), torch.randn(8, 8, device=device)
     results = [compiled(x) for _ in range(4)]

@@ -83,9 +83,11 @@ def test_bert_is_replayed_with_eagers_dropout(device, amp, calls):
 @pytest.mark.gpu
 @pytest.mark.parametrize("amp", [None, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", MODELS)
-def test_every_model_is_replayed(name, amp, calls):
+def test_every_model_is_replayed_and_compiles(name, amp, calls):
     follows_eager(name, "cuda", 8, amp)
     assert calls[-1][1]
+    for source in {source for program, _ in calls for source in program.linked.sources.values()}:
+        require_cubins(source)
 
 
 def test_clipping_and_the_optimizer_take_as_many_launches_for_any_depth(device, calls):

@@ -1,6 +1,8 @@
 """Finds the shapes, strides and dtypes that an operator returns, once for each signature.
 
 Where it can, it runs eager's own kernel on zeros, since meta kernels don't always give eager's strides.
+A CPU's kernel raises if zeros don't suit it. A GPU's may assert or read out of bounds, which ends the process's use of
+that GPU, so there a kernel runs only if zeros are known to be valid.
 """
 
 from __future__ import annotations
@@ -24,6 +26,11 @@ from lockstep.trace.ir import TensorType
 
 _WORTH_SKIPPING = 1 << 19  # elements from which running the kernel costs more than a meta kernel does
 _PIVOTS = frozenset({"pivots", "LU_pivots"})  # they count from one, and a GPU doesn't survive an index out of bounds
+# The names of the integer arguments whose examples are valid: plain data, positions, and attention's seeds.
+_VALID_INTEGERS = _PIVOTS | {
+    *("self", "other", "input", "tensors", "src", "source", "value", "values", "exponent", "min", "max", "out"),
+    *("index", "indices", "target", "philox_seed", "philox_offset"),
+}
 _CUDNN_ATTENTION = "_scaled_dot_product_cudnn_attention"
 _META = torch.device("meta")
 NUMBER_EXAMPLES = {dtype: kind(1) for kind, dtype in NUMBER_DTYPES.items()}
@@ -93,8 +100,12 @@ def _find(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Out
     if not torch_private.schema_of(op).returns and not any(view.numel == 0 for view in views):
         written = schema.written_arguments(op, args, kwargs)
         return Outcome(None, tuple(TensorMeta(v.shape, v.strides, v.dtype, v.value.device) for v in written))
-    if op in properties.ATTENTION and op not in properties.BACKWARD and "::" not in name:
-        attempts = [False, True]  # what these save for backward differs from one library and release to the next
+    named = kwargs.get("device") or next((view.value.device for view in views if view.value.device != CPU), CPU)
+    device = torch.empty(0, device=named).device  # with its index
+    if device != CPU and _zeros_may_be_invalid(op, args, kwargs):
+        attempts = [True]
+    elif op in properties.ATTENTION and "::" not in name and (device != CPU or op not in properties.BACKWARD):
+        attempts = [False, True]  # what these return differs from one library and release to the next
     elif "::" in name or schema.draws_random_numbers(op):
         attempts = [True]  # these would have effects, and zeros aren't valid parameters of every distribution
     else:
@@ -102,8 +113,6 @@ def _find(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Out
         trusted = op in properties.EXACT_META_KERNEL or torch.Tag.pointwise in op.tags
         predictable = op in properties.MATRIX_PRODUCT or all(layout.walk(v).strides in ((), (1,)) for v in views)
         attempts = [True, False] if large and trusted and predictable else [False, True]
-    named = kwargs.get("device") or next((view.value.device for view in views if view.value.device != CPU), CPU)
-    device = torch.empty(0, device=named).device  # with its index
     for on_meta in attempts[:-1]:
         with suppress(RuntimeError, IndexError, ValueError):  # zeros aren't valid input to every operator
             return _run(op, args, kwargs, on_meta, device)
@@ -111,6 +120,13 @@ def _find(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Out
         return _run(op, args, kwargs, attempts[-1], device)
     except (RuntimeError, IndexError, ValueError) as error:
         raise Unsupported(in_place_of(error, f"{op} has no way to tell its result's shape")) from error
+
+
+def _zeros_may_be_invalid(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """Integers such as offsets and lengths have to agree with the sizes of other arguments."""
+    others = [schema.argument(op, args, kwargs, name) for name in schema.positions(op).keys() - _VALID_INTEGERS]
+    dtypes = {part.dtype for part in operands(others) if type(part) is View}
+    return op in properties.ASSERTS or not dtypes.isdisjoint((torch.int32, torch.int64))
 
 
 def _from_two_samples(op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Outcome | None:

@@ -51,7 +51,9 @@ class StandIns:
     def create(self, view: View, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A tensor on a new storage that holds `view.value`."""
         tensor = self._empty(view, dtype or view.dtype)
-        self._memories[torch_private.storage_id(tensor)] = Memory(view.value, torch_private.drop_data(tensor, NO_DATA))
+        # While the recorder is active it makes this a stand-in itself, and a GPU's data can't be dropped twice.
+        kept = self.memory(tensor).reservation if self.knows(tensor) else torch_private.drop_data(tensor, NO_DATA)
+        self._memories[torch_private.storage_id(tensor)] = Memory(view.value, kept)
         return tensor
 
     def _empty(self, view: View, dtype: torch.dtype) -> torch.Tensor:

@@ -324,6 +324,9 @@ class SymbolicStandIns(StandIns):
                 return type(expected)(map(formulas, expected, found))
             if type(expected) is not TensorMeta:
                 return expected if expected is None or type(expected) is Written else found
+            is_tiny = op in properties.ATTENTION and prod(expected.shape) <= 2
+            if is_tiny and (found is None or Size not in map(type, self.geometry(found)[0])):
+                return expected  # a seed or a placeholder, on which the kernels need not agree
             shape, strides, _ = self.geometry(found)
             if tuple(map(sizes.hint, shape)) != expected.shape:
                 raise Unsupported(f"PyTorch's formula for the size of what {op} returns is wrong")

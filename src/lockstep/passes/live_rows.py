@@ -118,8 +118,10 @@ class _OneToken(NamedTuple):
 _Choice = _Labelled | _OneToken
 
 
-def skip_dead_rows(graph: Graph) -> Graph:
-    for choice in dict.fromkeys(each for each in _choices(graph) if not measured(each.rows)):
+def skip_dead_rows(graph: Graph, may_measure: bool = True) -> Graph:
+    """A classifier's token needs no measured size, and the rows with a label do."""
+    choices = (each for each in _choices(graph) if may_measure or isinstance(each, _OneToken))
+    for choice in dict.fromkeys(each for each in choices if not measured(each.rows)):
         with suppress(Undecided):  # skipping is worth less than keeping the sizes symbolic
             region = _Region(graph, choice)
             if any(role is not Role.ROWS for role in region.roles.values()):  # else there is no product to save

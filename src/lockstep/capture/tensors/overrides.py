@@ -11,6 +11,7 @@ import torch
 from lockstep import properties, torch_private
 from lockstep.capture.contents import items_of, lookup
 from lockstep.capture.heap import base_of
+from lockstep.capture.interpreter.machine import call_for_program
 from lockstep.capture.pure import pinned
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import RULES, Break, Rule, methods, rule
@@ -102,7 +103,7 @@ class _Witness(torch.overrides.TorchFunctionMode):
 
 def _tell_the_mode(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _Witness() as witness:
-        result = rec.native(function, *args, **kwargs)
+        result = call_for_program(function, *args, **kwargs)  # the witness takes the call, so it writes nothing
     if not hasattr(witness, "told"):
         rec.attempt.abandon(f"{function.__name__}() is not passed to torch function modes")
         return result

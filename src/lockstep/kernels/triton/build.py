@@ -27,6 +27,13 @@ _OPTIONS = {
 }
 
 
+def has_assembler() -> bool:
+    try:
+        return bool(triton.knobs.nvidia.ptxas)
+    except (RuntimeError, OSError):
+        return False
+
+
 def define(source: Source, names: Mapping[str, Any]) -> Any:
     """The Python function for `source`, which sees `names`. Triton reads a function's text through `linecache`."""
     file = f"<lockstep {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"

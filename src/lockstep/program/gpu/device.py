@@ -184,13 +184,26 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def find(where: torch.device) -> Device:
+def what_is_missing(to_launch: bool = True) -> str | None:
+    """Why kernels can't be generated here, or also launched on a GPU. Neither needs a C compiler or `Python.h`."""
     if find_spec("triton") is None:
-        raise Unsupported("generating GPU kernels needs the triton package, which is not installed")
+        return "generating GPU kernels needs the triton package, which is not installed"
+    if not to_launch:
+        return None
+    from lockstep.kernels.triton import build
+
+    if not build.has_assembler():
+        return "Triton can't run its assembler, ptxas. Reinstall triton, or set TRITON_PTXAS_PATH"
+    return None if driver.is_installed() else "the NVIDIA driver's library, libcuda.so.1, can't be loaded"
+
+
+def find(where: torch.device) -> Device:
     if where == CPU and os.environ.get("TRITON_INTERPRET") != "1":
         raise Unsupported("the triton backend takes CPU tensors only under TRITON_INTERPRET=1")
     if where != CPU and (where.type != "cuda" or torch.version.hip):
         raise Unsupported(f"there is no code generator for {'ROCm' if where.type == 'cuda' else where.type} tensors")
+    if missing := what_is_missing(to_launch=where != CPU):
+        raise Unsupported(missing)
     return _open(where)
 
 

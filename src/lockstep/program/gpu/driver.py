@@ -24,6 +24,13 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+def is_installed() -> bool:
+    try:
+        return bool(_library())
+    except OSError:
+        return False
+
+
 def _call(name: str, *args: object) -> None:
     if status := getattr(_library(), name)(*args):
         message = c_char_p()

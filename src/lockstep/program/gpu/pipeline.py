@@ -22,6 +22,7 @@ from lockstep.lower.lowering import Lowered
 from lockstep.passes import gpu
 from lockstep.passes.decompose import decompose
 from lockstep.passes.inline import inline
+from lockstep.passes.live_rows import skip_dead_rows
 from lockstep.passes.pad_products import pad_products
 from lockstep.passes.prune import drop_templates, prune
 from lockstep.passes.reuse import reuse_results
@@ -48,6 +49,7 @@ def gpu_passes(device: Device) -> list[Pass]:
         partial(gpu.open_operators, draws=partial(draws_eagers_masks, device)),
         drop_templates,
         reuse_results,
+        partial(skip_dead_rows, may_measure=False),
         pad_products,
         partial(decompose, abilities=gpu.ABILITIES),
         # On loops.
