@@ -68,6 +68,7 @@ def printed():
     try:
         with (
             mock.patch.object(pipeline, "compile_through_cache", watched),
+            mock.patch("torch.get_num_threads", lambda: 1),  # more would put the launches in waves
             mock.patch.object(logger, "handlers", [log]),
             mock.patch.dict(os.environ, LOCKSTEP_CACHE_MB="0", LOCKSTEP_CHECK=""),
         ):

@@ -118,22 +118,29 @@ def test_shares_of_a_mask_continue_eagers_stream(drawn_before, count, regions):
     assert min(regions) >= 32
 
 
+def pooling_backward(x, ids):
+    grad, places = x.view(20, 30, 100, 10), (ids % 4).view(20, 1, 100, 1).expand(20, 30, 100, 10)
+    return torch.ops.aten.max_pool2d_with_indices_backward(grad, grad, [1], [1], [0], [1], False, places)
+
+
 SCATTERS = {
-    "rows": (True, lambda x, ids: x.new_zeros(9, 300).index_add(0, ids, x)),
-    "two indices": (True, lambda x, ids: x.new_zeros(9, 3, 300).index_put((ids, ids % 3), x, accumulate=True)),
-    "the last write wins": (True, lambda x, ids: x.new_zeros(9, 300).index_copy(0, ids, x)),
-    "columns": (False, lambda x, ids: x.new_zeros(2000, 9).index_add(1, ids[:300], x)),
-    "windows": (False, lambda x, ids: torch.ops.aten.unfold_backward(x, [1999 * 7 + 300], 0, 300, 7)),
+    "rows": ("columns", lambda x, ids: x.new_zeros(9, 300).index_add(0, ids, x)),
+    "two indices": ("columns", lambda x, ids: x.new_zeros(9, 3, 300).index_put((ids, ids % 3), x, accumulate=True)),
+    "the last write wins": ("columns", lambda x, ids: x.new_zeros(9, 300).index_copy(0, ids, x)),
+    "within rows": ("slabs", lambda x, ids: x.new_zeros(2000, 9).index_add(1, ids[:300], x)),
+    "within planes": ("slabs", pooling_backward),
+    "elements": ("columns", lambda x, ids: x.new_zeros(9, 300).scatter_add(0, (x > 0).long(), x)),
+    "windows": (None, lambda x, ids: torch.ops.aten.unfold_backward(x, [1999 * 7 + 300], 0, 300, 7)),
 }
 
 
 @pytest.mark.parametrize("name", SCATTERS)
-def test_a_scatter_is_shared_only_if_its_columns_never_meet(name):
-    (is_shared, scatter), args = SCATTERS[name], (torch.randn(2000, 300), torch.randint(9, (2000,)))
+def test_a_scatter_is_shared_only_between_parts_that_never_meet(name):
+    (way, scatter), args = SCATTERS[name], (torch.randn(2000, 300), torch.randint(9, (2000,)))
     with programs() as graphs, threads(1):
         agree(scatter, *args)
     (kernel,) = (node.kernel for node in nodes_of(graphs, Launch) if node.kernel.serial)
-    assert Schedule(kernel).by_columns == is_shared
+    assert (Schedule(kernel).by_columns, kernel.in_slabs) == (way == "columns", way == "slabs")
     require_same_bits(scatter, *args)
 
 

@@ -35,7 +35,7 @@ def assemble(group: Group, needed_outside: Container[Value]) -> Launch:
         body.add(node, node in group.row_loops, node.result in needed_outside)
     instructions = tuple(body.instructions)
     outer, inner = (tuple(map(body.size, part)) for part in (extents[1:outer_axes], extents[outer_axes:]))
-    kernel = _shared(Kernel(outer, inner, len(body.sizes), len(body.buffers), instructions, body.serial))
+    kernel = _shared(Kernel(outer, inner, len(body.sizes), len(body.buffers), instructions, body.serial, body.in_slabs))
 
     defines = tuple(node.result for node in members if node.result in needed_outside and node.result is not None)
     reads = tuple(dict.fromkeys(value for node in members for value in node.reads if value not in body.results))
@@ -73,7 +73,7 @@ class _Body:
         self.failures: list[Failure] = []
         self.results: dict[Value, int] = {}
         self.read_elsewhere: set[Value] = set()  # operands that are read anywhere but at the count itself
-        self.serial = False
+        self.serial = self.in_slabs = False
         self._scale = 1
 
     def _number(self, instruction: Instruction) -> int:
@@ -114,6 +114,7 @@ class _Body:
             case Scatter(combine, target):
                 assert result is not None
                 self.serial = node.can_collide()
+                self.in_slabs = self.serial and node.action.apart and self._strides(target, 1)[0] != 0
                 op, rest = ("store_if", node.body[2:]) if node.body[2:] else ("scatter", node.body[1:])
                 args = (value, *map(self._expression, rest)) if node.body[2:] or node.is_shifted() else (value,)
                 buffer = self._buffer(result, target.offset)

@@ -73,6 +73,7 @@ class Kernel(NamedTuple):
     buffers: int
     body: tuple[Instruction, ...]
     serial: bool  # its scatters can collide, so it must run in order
+    in_slabs: bool  # though they collide only at the same place on the first axis
 
     @property
     def width(self) -> int:

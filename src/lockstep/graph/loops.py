@@ -120,6 +120,7 @@ class Scatter:
     combine: str | None
     target: View
     regroups: bool = False  # whether its terms may be added to something else one by one, and not as their sum
+    apart: bool = False  # whether writes at different places of `target` are sure to stay apart when they are moved
 
     def text(self, names: Names) -> str:
         return f"Scatter({self.combine or 'overwrite'}, {names.text(self.target)})"

@@ -105,8 +105,12 @@ class Emitter:
         combine: str | None = None,
         regroups: bool = False,
         mask: Term | None = None,
+        apart: bool = False,
     ) -> Value:
-        """Write into `target`, whose value must come from `fresh` or an earlier scatter, and return the new value."""
+        """Write into `target`, whose value must come from `fresh` or an earlier scatter, and return the new value.
+
+        `apart` promises that `target` steps along some of the result's dimensions, and `shift` only along the others.
+        """
         order = layout.memory_order(target.strides) if shift is None else range(len(target.shape))
         if combine is not None and target.dtype in (torch.float16, torch.bfloat16):
             if self.target is None or shift is None:
@@ -121,7 +125,8 @@ class Emitter:
             terms = [Term.of(self.store(term)) if _reads(term, target.value) else term for term in terms]
         body = tuple(term.expand(target.shape).walk(order) for term in terms)
         result = Value(target.dtype, target.value.size)
-        action = Scatter(combine, loops.uniform_or(layout.walk(target, order)), regroups)
+        apart = apart and layout.is_disjoint(layout.walk(self.out), self.out.numel)
+        action = Scatter(combine, loops.uniform_or(layout.walk(target, order)), regroups, apart)
         self.nodes.append(Loop(action, target.numel, body, result, self.where))
         return result
 

@@ -79,6 +79,10 @@ class _Writer:
             with f.loop(0, rows) as row:
                 self._row_at(row, (first * COLUMNS, (end * COLUMNS).intrinsic("smin", width)))
             return
+        if kernel.in_slabs:
+            with f.loop(*(edge * self._size(prod(kernel.outer)) for edge in (first, end))) as row:
+                self._row_at(row, None)
+            return
         with f.loop(first, end) as unit:
             band, start = unit / blocks, unit % blocks * BLOCK
             columns = (start, (start + BLOCK).intrinsic("smin", width)) if self.schedule.in_blocks else None

@@ -53,7 +53,7 @@ class Schedule:
         self.cost = sum(map(self._own_cost, range(len(kernel.body))))
         divisible = len(kernel.inner) == 1 and not kernel.has("reduce", "store_row") and hint(kernel.width) >= 2 * BLOCK
         self.in_blocks = divisible
-        self.by_columns = kernel.serial and _keeps_to_columns(kernel)
+        self.by_columns = kernel.serial and not kernel.in_slabs and _keeps_to_columns(kernel)
 
     @cached_property
     def passes(self) -> list[list[int]]:
@@ -131,6 +131,8 @@ class Schedule:
         units = (bands or rows) * blocks if kernel.inner else -(-rows // BLOCK)
         if self.by_columns:
             units = -(-width // COLUMNS)
+        elif kernel.in_slabs:
+            units = length if kernel.inner else units
         elif kernel.serial:
             return units, _NEVER_SHARED
         return units, max(1, _WORK_PER_THREAD * units // max(elements * self.cost, elements, 1))

@@ -43,14 +43,14 @@ def _index_put(
         return where(mask.place(range(first, first + mask.ndim), x.ndim), value, x)
     target, shift = indexed(out, _start(out, x, combine), indices, wraps=True)
     values = values.drop(range(values.ndim - len(target.shape)))
-    return out.filled(out.scatter(target, values, shift, combine))
+    return out.filled(out.scatter(target, values, shift, combine, apart=True))
 
 
 @rule("index_add")
 def _index_add(out: Emitter, x: Term, dim: int, index: Term, source: Term, alpha: Operand = 1) -> Term:
     target, shift = indexed(out, _start(out, x, "add"), one_dim(x, dim, index), wraps=False)
     scaled = source.widened() * (alpha if alpha == 1 else as_term(alpha, x.widened().dtype))
-    return out.filled(out.scatter(target, scaled, shift, "add"))
+    return out.filled(out.scatter(target, scaled, shift, "add", apart=True))
 
 
 @rule("unfold_backward")
@@ -84,7 +84,7 @@ def _leading(source: Term, index: Term) -> Term:
 def _scatter(out: Emitter, x: Term, dim: int, index: Term, source: Operand, reduce: str | None = None) -> Term:
     combine = reduce and _COMBINES[reduce]
     target, shift = along(out, _start(out, x, combine), dim, index)
-    return out.filled(out.scatter(target, _leading(converted(out, source, x.dtype), index), shift, combine))
+    return out.filled(out.scatter(target, _leading(converted(out, source, x.dtype), index), shift, combine, apart=True))
 
 
 @rule("scatter_add")
@@ -106,7 +106,7 @@ def _reduce_into(out: Emitter, target: View, shift: Term, source: Term, reduce: 
         target = target._replace(
             value=out.scatter(target, constant(_identity(combine, target.dtype), target.dtype), shift)
         )
-    total = out.filled(out.scatter(target, source, shift, combine))
+    total = out.filled(out.scatter(target, source, shift, combine, apart=True))
     if reduce != "mean":
         return total
     if not total.dtype.is_floating_point:

@@ -35,10 +35,13 @@ def running_total(out: Emitter, start: Term) -> View:
 
 
 def add_at(out: Emitter, target: View, values: Term, shift: Term) -> Term:
-    """The call's result after a scatter into a `running_total`, which runs in the order of the result's memory."""
+    """The call's result after a scatter into a `running_total`, which runs in the order of the result's memory.
+
+    `shift` must move only along the dimensions that `target` doesn't step along.
+    """
     order = layout.memory_order(out.out.strides)
     values, shift = (term.expand(target.shape).permute(order) for term in (values, shift))
-    return out.filled(out.scatter(layout.permute(target, order), values, shift, "add"))
+    return out.filled(out.scatter(layout.permute(target, order), values, shift, "add", apart=True))
 
 
 def stretched(out: Emitter, x: Term, dim: int, factor: int) -> Term:
