@@ -9,11 +9,14 @@ import re
 import sysconfig
 import traceback
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
+_TORCH = getattr(find_spec("torch"), "submodule_search_locations", None) or ()  # a source build is in no site-packages
 _LIBRARY_FOLDERS = tuple(
-    os.path.join(folder, "") for folder in (os.path.dirname(__file__), *map(sysconfig.get_path, ("stdlib", "scripts")))
+    os.path.join(folder, "")
+    for folder in (os.path.dirname(__file__), *_TORCH, *map(sysconfig.get_path, ("stdlib", "scripts")))
 )
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 
@@ -40,7 +43,7 @@ class Location:
 
 
 def is_users_file(file: str) -> bool:
-    """False for the standard library, installed packages and Lockstep."""
+    """False for the standard library, installed packages, PyTorch and Lockstep."""
     return not (file.startswith((*_LIBRARY_FOLDERS, "<frozen", "<lockstep")) or _INSTALLED.match(file))
 
 

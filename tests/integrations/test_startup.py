@@ -233,3 +233,10 @@ def test_the_doctor_says_what_a_gpu_lacks(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     assert cli.main(["doctor"]) == 1
     assert "can't compile here: generating GPU kernels needs the triton package" in capsys.readouterr().out
+
+
+def test_pytorch_is_not_the_users_code_wherever_it_is(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").touch()
+    ask = "import torch; from lockstep.errors import is_users_file as f; print(f(torch.__file__), f('/train.py'))"
+    assert python(tmp_path, "-c", ask).stdout == "False True\n"
