@@ -82,7 +82,7 @@ class Simulator(ExitStack):
         self.in_regions += time.thread_time() - start + 2 * self.clock
         return 0
 
-    def walk(self, code, walk, table, start, number, frame, arguments):
+    def walk(self, code, walk, start, number, then, bases):
         """Walks the table a wave at a time."""
         began, status, wave = time.thread_time(), 0, []
         nodes = [node for node, word in code._starts.items() if word >= start][:number]
@@ -91,7 +91,7 @@ class Simulator(ExitStack):
             if node in code.plan.with_next and node is not nodes[-1]:
                 continue
             self.regions, self.in_regions = [], 0.0
-            seconds, status = timed(walk, table, code._starts[wave[0]], len(wave), frame, arguments)
+            seconds, status = timed(walk, code._starts[wave[0]], len(wave), then if node is nodes[-1] else None, bases)
             name = costs.name_of(wave[0]) + (f" and {len(wave) - 1} more" if wave[1:] else "")
             self.stretches.append(Stretch(name, max(seconds - self.in_regions - self.clock, 0), self.regions))
             wave = []

@@ -1,5 +1,8 @@
 """A signal handler never finds a replay half applied, and its exception always reaches the program."""
 
+import ctypes
+import functools
+import operator
 import signal
 import types
 
@@ -9,6 +12,7 @@ from capture.harness import compare
 
 import lockstep
 from lockstep.capture.tensors.builder import TraceBuilder
+from lockstep.program import driver
 from lockstep.trace.eager import EagerProgram
 
 pytestmark = pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
@@ -94,6 +98,32 @@ def test_an_exception_during_the_guards_of_a_single_operator(handle, monkeypatch
     with pytest.raises(TimeoutError):
         f(x)
     assert f(x).tolist() == [2, 2] and lockstep.stats(f).compiled and lockstep.stats(f).compilations == 1
+
+
+@pytest.mark.parametrize("leaves_grad", [False, True])
+def test_ctrl_c_is_held_only_where_python_has_changes_left_to_make(leaves_grad, monkeypatch):
+    """The signal arrives while the kernels run."""
+    w, handlers, real = torch.zeros(2, requires_grad=True), [], driver.walker()
+    interrupt = functools.partial(ctypes.PyDLL(None)["raise"], int(signal.SIGINT))
+
+    def step():
+        w.sum().backward()
+        with torch.no_grad():
+            w.add_(w.grad)
+        w.grad = w.grad if leaves_grad else None
+
+    def walk(*args):
+        handlers.append(signal.getsignal(signal.SIGINT))
+        return [*map(operator.call, [interrupt, functools.partial(real, *args)])][1]  # no bytecode between the two
+
+    compiled = lockstep.compile(step)
+    compiled()
+    w.grad, version = None, w._version
+    monkeypatch.setattr(driver, "walker", lambda: walk)
+    with pytest.raises(KeyboardInterrupt):
+        compiled()
+    assert (w.tolist(), w._version, w.grad is not None) == ([2, 2], version + 1, leaves_grad)
+    assert [handler is signal.default_int_handler for handler in handlers] == [not leaves_grad]
 
 
 def test_an_exception_during_compilation_is_not_the_backends_fault(handle, monkeypatch):

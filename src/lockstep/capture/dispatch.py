@@ -329,6 +329,8 @@ class Dispatcher:
             compiled = time.perf_counter()
             cost = segment.work.compile_cost if graph is segment.graph else 0
             self.ledger.charge(segment.work, cost, not any(each.run for each in position.variants))
+            if segment.graph and segment.graph.is_atomic and not segment.has_effects:
+                segment.interruptible = True
             run = segment.script.link()
             segment.run = threads.taking_turns(run) if segment.takes_turns else run
         self.journal.spend(segment, time.perf_counter() - started, recording=False)

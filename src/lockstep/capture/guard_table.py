@@ -26,6 +26,7 @@ _BY_CLASS |= {TypeOf: Op.TYPE}
 _BY_FUNCTION = {id(operator.contains): Op.CONTAINS, id(operator.not_): Op.NOT, id(len): Op.LENGTH, id(list): Op.KEYS}
 _FOR_LIFE = (dict, OrderedDict, list, tuple, int, float, str, types.FunctionType, types.MethodType, types.CellType)
 """Their instances can't be given another `__class__`."""
+_READ_ONLY = ("__globals__", "__closure__")
 
 
 class _Row(NamedTuple):
@@ -78,7 +79,7 @@ class _Rows:
         self._kinds: dict[int, type] = {}  # the variables' types, once a row has checked them
         self._seen: set[_Row] = set()  # a guard that has passed would pass again, so none is repeated
         self._watching: dict[tuple[int, int], _Group] = {}
-        self._held_by: dict[int, _Group] = {}  # for a variable that is an entry of a dict
+        self._held_by: dict[int, _Group] = {}  # for a variable that a dict keeps alive
 
     def add(self, step: Ref | Guard) -> None:
         if isinstance(step, Ref):
@@ -118,9 +119,8 @@ class _Rows:
 
     def _group_for(self, row: _Row) -> _Group:
         """A row may join an earlier group, since it only reads an object whose type has been checked by then."""
-        holder = self._held_by.get(row.operands[0]) if row.op is Op.TYPE and row.test is Test.IS else None
-        if holder and any(self.constants[~row.place] is kind for kind in _FOR_LIFE):
-            return holder
+        if row.operands and row.operands[0] in self._held_by and self._is_fixed(row):
+            return self._held_by[row.operands[0]]
         watch, offset = self._word_for(row)
         if offset is None:
             if not self.groups or self.groups[-1].watch:
@@ -131,6 +131,13 @@ class _Rows:
         if group is new:
             self.groups.append(new)
         return group
+
+    def _is_fixed(self, row: _Row) -> bool:
+        """Whether a row gives one result for as long as its first operand lives."""
+        if row.op is Op.TYPE and row.test is Test.IS:
+            return any(self.constants[~row.place] is kind for kind in _FOR_LIFE)
+        is_of_function = row.op is Op.ATTRIBUTE and self._kinds.get(row.operands[0]) is types.FunctionType
+        return is_of_function and row.test is not Test.EQUALS and self.constants[~row.operands[1]] in _READ_ONLY
 
     def _word_for(self, row: _Row) -> tuple[Watch, int | None]:
         """The word of the first operand that decides the row. A result to store must be kept alive by that operand."""

@@ -62,6 +62,7 @@ class Graph(Protocol):
     size: int
     kernels: int
     library_calls: int
+    is_atomic: bool  # whether its program makes all of its changes in one native call
     checks: list[tuple[Location, int, Any]]  # each with the number that it tests, and the outcome
     branches: list[tuple[Location, Any]]  # the checks on tensors' values
     fallback: BreakInfo | None  # why the backend refused it
@@ -93,6 +94,7 @@ class Segment:
         self.changed_at: Location | None = None  # the line that `reason` is about
         self.ends_aside = False  # whether the call that it breaks at does no tensor work
         self.is_expected = False  # whether that break is part of how such code is compiled, and so no cause for warning
+        self.has_effects = True  # or a break, which leaves frames to resume
         self.interruptible = False  # whether it has no halfway for Ctrl-C to stop at
         self.takes_turns = False  # with other threads' replays that change the same objects
 
@@ -154,7 +156,8 @@ def finish(recorder: Recorder, result: Any, start: Location | None) -> Segment:
     rec.guards.expect_distinct()
     rec.attempt.work.close(rec.frames, recorder.calls, len(rec.script.guards) + len(rec.script.effects))
     segment = Segment(rec.script, graph, start, cause, rec.attempt.work)
-    segment.interruptible = not (rec.effects.entries or cause) and (graph is None or graph.size == 1)
+    segment.has_effects = bool(rec.effects.entries or cause)
+    segment.interruptible = not segment.has_effects and (graph is None or graph.size == 1)
     if rec.effects.changed and not segment.interruptible:
         rec.script.effects.insert(0, When(TURN, Apply(Attribute(TURN, "claim"), *rec.effects.changed.values())))
         segment.takes_turns = True

@@ -1,4 +1,4 @@
-"""Makes generated functions into Python builtins, which cost a tenth as much to call as ctypes' functions do."""
+"""Makes generated functions into Python builtins, which are several times as quick to call as ctypes' functions."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def builtins_of(module: Module) -> dict[str, Callable[..., Any]]:
-    """Each function of `module`, by name. It holds the GIL, and an exception that it leaves set is raised.
+def builtins_of(module: Module, *names: str) -> dict[str, Callable[..., Any]]:
+    """The named functions of `module`, or all. Each holds the GIL, and an exception that it leaves set is raised.
 
     A `PTR` parameter is an object and an `I64` an int. A result is a new reference, an int, or with `I1` a bool.
     """
-    functions = dict(module.functions)
+    functions = {name: module.functions[name] for name in names or module.functions}
     for name, function in functions.items():
         _write_entry(module, name, function)
     library, made = Library(module), {}

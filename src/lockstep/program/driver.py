@@ -6,12 +6,12 @@ Each argument in a table is a word of the frame plus a constant, so a table is b
 
 from __future__ import annotations
 
-import ctypes
+from collections.abc import Callable
 from functools import cache
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lockstep.native import jit
+from lockstep.native.callables import builtins_of
 from lockstep.native.ir import I32, I64, PTR, VOID, Module, Reg, Variable
 
 ZERO, ONE, THREADS, FRAME, STATUS, ARENA, CONSTANTS, NAMED_WORDS = range(8)
@@ -78,15 +78,19 @@ def _write_wave(module: Module) -> None:
 
 
 @cache
-def walker() -> Any:
-    """A function `(table, first word, entries, frame, room for one entry's arguments)` that returns the status.
+def walker() -> Callable[..., int]:
+    """A function that walks some entries with the GIL released, and returns the status.
 
-    It releases the GIL. An entry that is worth waking the threads for takes the rest of its wave with it.
+    It takes the addresses of a table, of the frame and of room for one entry's arguments, the first word and the number
+    of entries, and then a function and its argument. Unless that function is None or a check fails, it is called at the
+    end, before Python can run a signal handler.
+
+    An entry that is worth waking the threads for takes the rest of its wave with it.
     """
     _write_wave(module := Module())
-    f = module.function("walk", I64, PTR, I32, I32, PTR, PTR)
-    table, start, entries, frame, arguments = f.parameters
-    cursor, remaining = Variable(table.at(I64, start.cast("sext", I64))), Variable(entries.cast("sext", I64))
+    f = module.function("walk", I64, PTR, PTR, PTR, I64, I64)
+    table, frame, arguments, start, entries = f.parameters
+    cursor, remaining = Variable(table.at(I64, start)), Variable(entries)
     zero, threads, job = f.constant(0), frame.load(I64, THREADS), f.stack(I64, 4)
 
     def take() -> _Reader:
@@ -112,7 +116,18 @@ def walker() -> Any:
         with f.when(frame.load(I64, STATUS).test("ne", 0)):
             f.leave(frame.load(I64, STATUS))
     f.leave(0)
-    library = jit.Library(module)
-    walk = ctypes.CFUNCTYPE(ctypes.c_int64)(library.address("walk"))  # takes arrays, which pass fastest undeclared
-    walk.library = library  # type: ignore[attr-defined]
-    return walk
+    _write_launch(module)
+    return builtins_of(module, "launch")["launch"]
+
+
+def _write_launch(module: Module) -> None:
+    f = module.function("launch", I64, *[I64] * 5, PTR, PTR)
+    *addresses, start, entries, then, argument = f.parameters
+    table, frame, arguments = (address.cast("inttoptr", PTR) for address in addresses)
+    thread = f.call("PyEval_SaveThread", PTR)
+    status = f.call("walk", I64, table, frame, arguments, start, entries)
+    f.call("PyEval_RestoreThread", VOID, thread)
+    frame.store(f.constant(0), STATUS)
+    with f.when(status.test("eq", 0) & f.call("Py_IsNone", I32, then).test("eq", 0)):
+        f.call("Py_DecRef", VOID, f.call("PyObject_CallOneArg", PTR, then, argument))
+    f.leave(status)

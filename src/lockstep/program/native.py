@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby, pairwise
@@ -116,6 +116,7 @@ class _Code(PlannedGraph):
         self.for_python = self.template(calls, stages, graph.tensors, graph.outputs, interface, self.plan.arena_bytes)
         self.late = [Template(part, opaque=(Location,)) for part in (*stages, interface)] if self.patches else []
         self.idle: list[_Call] = []
+        self.is_atomic = len(stages) == 1 and not (calls or graph.undo or interface.grads)
 
     def split(self, nodes: Sequence[Node]) -> list[_Stage]:
         stages: list[_Stage] = []
@@ -165,6 +166,7 @@ class NativeProgram:
         self._code, self._binding = code, binding
         self.lowered, self.graph, self.pinned = code.lowered, code.graph, code.lowered.pinned
         self.kernels, self.library_calls = code.kernels, code.library_calls
+        self.is_atomic = code.is_atomic
         binding, values = code.complete(binding), dict[Value, Value]()
         places, stages, inputs, outputs, self._interface, self._arena_bytes = code.for_python.at(binding, values)
         self._places, self._stages = places, [_prepared(stage, places) for stage in stages]
@@ -192,10 +194,13 @@ class NativeProgram:
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[Any]:
         call = self._begin(tensors, numbers)
-        bases = call.bases
-        random_state = torch.get_rng_state() if self._code.may_rewind else None
+        code, bases, bump = self._code, call.bases, self._bump
+        random_state = torch.get_rng_state() if code.may_rewind else None
         try:
-            if self._code.has_operators:
+            if self.is_atomic and not torch_private.profiler_enabled():
+                call.launch(self._stages[0], bump)
+                bump = None
+            elif code.has_operators:
                 with run.below_autograd():
                     self._run(call)
             else:
@@ -210,8 +215,8 @@ class NativeProgram:
             raise
         finally:
             self._end(call)
-        if self._bump:
-            self._bump(bases)
+        if bump:
+            bump(bases)
         return interface.finish(bases)
 
     def _run(self, call: _Call) -> None:
@@ -329,9 +334,9 @@ class _Call(CallMemory):
         self.tensor_words = ctypes.addressof(self.frame) + 8 * linked.first_tensor
         self.words = code.table.fixed.copy()
         self.sizes: np.ndarray | None = None
-        self.table = (ctypes.c_int64 * len(self.words)).from_buffer(self.words.data)
         self.arguments = int64_array([0] * code.most_arguments)
-        self.walk = driver.walker()
+        addresses = self.words.ctypes.data, ctypes.addressof(self.frame), ctypes.addressof(self.arguments)
+        self.walk = partial(driver.walker(), *addresses)
         self.borrowed: memory.Arena | None = None
         self.measured: dict[str, int] = {}  # the sizes found so far, over those of earlier calls
         self.undo: tuple[int, ...] = ()  # where the entries start that reverse the writes so far, latest first
@@ -346,13 +351,15 @@ class _Call(CallMemory):
                 for index in call(self):
                     self.frame[self.linked.first_returned + index] = self.returned[index].data_ptr()
             self.uncommitted = False
-            return
-        assert isinstance(stage, _Entries)
-        start, number, undo = stage
+        else:
+            self.launch(stage)
+
+    def launch(self, entries: Any, bump: Callable[[list[torch.Tensor]], Any] | None = None) -> None:
+        start, number, undo = entries
         if undo is not None:
             self.undo = (undo, *self.undo)
-        if status := self.walk(self.table, start, number, self.frame, self.arguments):
-            self.frame[driver.STATUS], self.uncommitted = 0, True
+        if status := self.walk(start, number, bump, self.bases):
+            self.uncommitted = True
             raise Rerun(*self.linked.failures[status - 1])
 
     def read(self, count: Value) -> int:
@@ -361,4 +368,4 @@ class _Call(CallMemory):
 
     def undo_writes(self) -> None:
         for start in self.undo:
-            self.walk(self.table, start, 1, self.frame, self.arguments)
+            self.walk(start, 1, None, None)

@@ -14,7 +14,7 @@ from lockstep.fuse.text import fused_text
 from lockstep.graph.ir import Graph
 from lockstep.graph.signature import Binding, Signature, Template
 from lockstep.lower.lowering import Lowered
-from lockstep.trace.ir import Number, Program
+from lockstep.trace.ir import Number, Program, is_atomic
 
 T = TypeVar("T")
 
@@ -74,6 +74,7 @@ class SizedProgram:
         self._instances: Recent[Program] = Recent()
         self._example = self.at(lowered.signature.bind(lowered.signature.example))  # it keeps the kernels loaded
         self.kernels, self.library_calls = self._example.kernels, self._example.library_calls
+        self.is_atomic = is_atomic(self._example)
 
     def at(self, binding: Binding) -> Program:
         return self._instances.get(binding.key, self._instantiate, binding)

@@ -272,5 +272,10 @@ def parts_of(program: object) -> list[Any]:
     return [program, *(part for inner in getattr(program, "programs", list)() for part in parts_of(inner))]
 
 
+def is_atomic(program: object) -> bool:
+    """Whether it makes all of its changes in one native call, which no signal handler can cut short."""
+    return getattr(program, "is_atomic", False)
+
+
 Backend = Callable[[Trace], Program]
 """Compiles a trace or raises `Unsupported`. It leaves the random state and the thread's modes as it found them."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lockstep import progress, torch_private
+from lockstep.capture import interrupts
 from lockstep.capture.expressions import Ref, describe
 from lockstep.capture.guards import exact_value
 from lockstep.capture.policy import Hint, Kind
@@ -21,7 +22,7 @@ from lockstep.errors import Location, OverBudget, Unsupported, describe_fault
 from lockstep.graph.layout import gaps
 from lockstep.torch_private import is_ordinary
 from lockstep.trace.eager import EagerProgram
-from lockstep.trace.ir import Backend, Call, Check, NumberVar, Program, TensorType, Trace, walk
+from lockstep.trace.ir import Backend, Call, Check, NumberVar, Program, TensorType, Trace, is_atomic, walk
 from lockstep.trace.text import format_trace
 
 _MOST_CALLS_AVOIDED = 200  # beyond this, a break for each call is worse than running the segment eagerly
@@ -160,6 +161,7 @@ class TraceGraph:
         leaves = any(isinstance(node, Call) and not node.mode.inference for node in nodes)
         self.leaves_inference_mode = leaves and began_in_inference_mode
         self.kernels = self.library_calls = 0
+        self.is_atomic = False
         self.avoidable: Location | None = None
         self.fallback: BreakInfo | None = None
         self.program: Program | None = None
@@ -188,7 +190,7 @@ class TraceGraph:
             exact_value(self.numbers[v], v.example, None) for v in (self.trace.numbers[n] for n in pinned)
         ]
         self.program, self.kernels, self.library_calls = program, program.kernels, program.library_calls
-        self._pinned = pinned
+        self._pinned, self.is_atomic = pinned, is_atomic(program)
         if self.size >= _FEWEST_SHARED_NODES and not self.fallback:
             self._settings = _settings()
 
@@ -218,6 +220,8 @@ class TraceGraph:
         if not (self.leaves_inference_mode or torch_private.profiler_enabled()):
             return program(tensors, numbers)
         with ExitStack() as stack:
+            if held := interrupts.hold(ctrl_c=True):  # a profiled program runs a node at a time
+                stack.callback(held.release)
             if self.leaves_inference_mode:  # its results must be fit for autograd
                 stack.enter_context(torch.inference_mode(False))
             # Fused code has no boundary between one range's work and the next's, so each range spans all of it.
