@@ -39,21 +39,24 @@ def assign(obj, value):
 layer = Layer()
 layer.size, layer.hooks, layer.table, layer.items = 4, OrderedDict(), {"a": 1, "b": 2}, [1, 2]
 layer.order, layer.constant, layer.library = OrderedDict(x=1, y=2), closure(5), ModuleType("library")
-layer.library.rate, layer.calls, layer.bound, layer.by_number = 3, 0, layer.scale, {1: None}
-offset = 1
+layer.library.rate, layer.bound, layer.by_number = 3, layer.scale, {1: None}
+counter = layer if BUSY else Layer()  # a dict that every call writes is never skipped
+offset, counter.calls = 1, 0
 
 def step(layer):
-    layer.calls += 1
+    counter.calls += 1
     found = [layer.scale(layer.size) + offset, layer.bound(1), layer.constant(), layer.library.rate, abs(-2)]
     found += [hook() for hook in layer.hooks.values()] if layer.hooks else []
     found += [list(layer.table.items()), layer.table.get("c"), list(layer.items), list(layer.order)]
-    return [*found, 2 in layer.by_number, getattr(layer, "extra", None), isinstance(layer, Base), layer.calls]
+    return [*found, 2 in layer.by_number, getattr(layer, "extra", None), isinstance(layer, Base), counter.calls]
 """
 
+SPECIALISED = "assign(layer, layer.size + 1)"  # after the interpreter has rewritten that store
 CHANGES = [
     "layer.size += 1",
     "layer.size = 2.5",
-    "for _ in range(100): assign(layer, layer.size + 1)",  # once the interpreter has specialised the store
+    SPECIALISED,
+    "del layer.by_number; Base.by_number = {2: None}",
     "vars(layer)['size'] = 9",
     "vars(layer).update(size=10)",
     "del layer.size; layer.size = 12",
@@ -99,9 +102,9 @@ CHANGES = [
 ]
 
 
-def check(changes, apply=exec):
+def check(changes, apply=exec, busy=False):
     """Returns the result of each call. The last one after each change is a replay."""
-    given = {"OrderedDict": OrderedDict, "ModuleType": types.ModuleType, "__builtins__": builtins}
+    given = {"OrderedDict": OrderedDict, "ModuleType": types.ModuleType, "BUSY": busy, "__builtins__": builtins}
     plain, compiled, dispatcher, results = dict(given), dict(given), Dispatcher(), []
     dispatcher.may_prefer_eager = False
     module = sys.modules["program_under_test"] = types.ModuleType("program_under_test")  # so classes are constants
@@ -131,11 +134,12 @@ def on_another_thread(change, world):
     thread.join()
 
 
-@pytest.mark.parametrize("apply", [exec, on_another_thread])
+@pytest.mark.parametrize(("apply", "busy"), [(exec, False), (exec, True), (on_another_thread, False)])
 @pytest.mark.parametrize("change", CHANGES)
-def test_one_change(change, apply):
+def test_one_change(change, apply, busy):
     before = {"vars(layer).pop('extra', None)": ["layer.extra = 1"], "layer.hooks.clear()": ["layer.hooks[0] = int"]}
-    results = check([*before.get(change, []), change], apply)
+    before[SPECIALISED] = ["for _ in range(100): assign(layer, 4)"]
+    results = check([*before.get(change, []), change], apply, busy)
     assert results[-1][:-1] != results[-6][:-1]
 
 
