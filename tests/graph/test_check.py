@@ -54,6 +54,12 @@ def add_pass(monkeypatch):
     return add
 
 
+@pytest.fixture(autouse=True)
+def no_waves(monkeypatch):
+    """With many threads, the check of waves would be the first to catch some of these faults."""
+    monkeypatch.setattr("lockstep.fuse.waves._FEWEST_THREADS", float("inf"))
+
+
 @pytest.fixture
 def change_plan(monkeypatch):
     def install(change):

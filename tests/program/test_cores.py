@@ -139,8 +139,11 @@ def test_a_scatter_is_shared_only_between_parts_that_never_meet(name):
     (way, scatter), args = SCATTERS[name], (torch.randn(2000, 300), torch.randint(9, (2000,)))
     with programs() as graphs, threads(1):
         agree(scatter, *args)
-    (kernel,) = (node.kernel for node in nodes_of(graphs, Launch) if node.kernel.serial)
+    ((launch, kernel),) = ((node, node.kernel) for node in nodes_of(graphs, Launch) if node.kernel.serial)
     assert (Schedule(kernel).by_columns, kernel.in_slabs) == (way == "columns", way == "slabs")
+    with threads(4):
+        units, grain = Schedule(kernel).split(launch.length, launch.bands)
+    assert (units >= 2 * grain) == bool(way)
     require_same_bits(scatter, *args)
 
 

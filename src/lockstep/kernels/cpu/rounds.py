@@ -14,6 +14,7 @@ from lockstep.native.ir import I32, I64, PTR, VOID, Function, Reg, Type, Variabl
 # The words that end the arguments. The program gives the first three, and leaves room for the rest.
 _HEADS, _GRAIN, _THREADS, _PHASES, _PARTS, _FIRST_TILE, _FIRST_KEY, _MEMORY, WORDS = range(9)
 _PIECE = 12  # keys
+_FEWEST_THREADS = 3
 
 
 class Phase(IntFlag):
@@ -65,7 +66,7 @@ def write(f: Function, routine: str, words: Reg, tiles: Reg, keys: Reg, block: i
             words.store(word, index)
         f.call("torch_parallel_for", I32, zero, heads * parts, least, Reg(f, f"@{routine}", PTR), f.parameters[2])
 
-    with f.when((threads >= heads * 2) & (heads > 0) & (tiles > 1)):
+    with f.when((threads >= (heads * 2).intrinsic("smax", _FEWEST_THREADS)) & (heads > 0) & (tiles > 1)):
         memory.set(f.call("aligned_alloc", PTR, f.constant(64), threads * tile_bytes))
     with f.when(memory.get().cast("ptrtoint", I64).test("eq", 0)):
         run(_ALL, one, zero, zero, (heads >= grain * 2).select(grain, heads + 1))

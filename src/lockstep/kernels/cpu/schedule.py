@@ -6,6 +6,8 @@ from enum import IntEnum
 from functools import cached_property
 from math import prod
 
+import torch
+
 from lockstep.fuse.ir import Kernel, size_number
 from lockstep.graph import sizes
 from lockstep.graph.loops import MATH_OPS
@@ -25,6 +27,7 @@ _WORTH_KEEPING = 6  # the cost from which a value is kept for a later pass and n
 _SCRATCH_BYTES = 1 << 18
 _WORK_PER_THREAD = 1 << 17  # elements times cost. Less takes about as long as waking a thread.
 _NEVER_SHARED = 1 << 60
+_FEWEST_THREADS_BY_COLUMNS = 4  # Two lose more than they gain, since the kernels around a scatter share by rows.
 
 
 class Varies(IntEnum):
@@ -131,9 +134,10 @@ class Schedule:
         units = (bands or rows) * blocks if kernel.inner else -(-rows // BLOCK)
         if self.by_columns:
             units = -(-width // COLUMNS)
-        elif kernel.in_slabs:
-            units = length if kernel.inner else units
-        elif kernel.serial:
+        elif kernel.in_slabs and kernel.inner:
+            units = length
+        by_columns = self.by_columns and torch.get_num_threads() >= _FEWEST_THREADS_BY_COLUMNS
+        if kernel.serial and not kernel.in_slabs and not by_columns:
             return units, _NEVER_SHARED
         return units, max(1, _WORK_PER_THREAD * units // max(elements * self.cost, elements, 1))
 
