@@ -161,7 +161,7 @@ def reader(key, between=None):
     return lambda root: run(root, None, None)
 
 
-def test_an_unchanged_dict_is_not_searched_again():
+def test_an_unchanged_dict_is_not_searched_again_for_a_constant():
     class Key(str):
         __hash__ = str.__hash__
 
@@ -169,13 +169,30 @@ def test_an_unchanged_dict_is_not_searched_again():
             searches.append(other)
             return str.__eq__(self, other)
 
-    read, root, searches = reader("a"), types.SimpleNamespace(table={Key("a"): 1}), []
-    has_versions = sys.version_info < (3, 13)
-    assert [read(root) for _ in range(3)] == [1, 1, 1] and len(searches) == (1 if has_versions else 3)
-    root.calls = 1  # which costs a search of its own dict only
-    assert read(root) == 1 and len(searches) == (1 if has_versions else 4)
-    root.table["b"] = 2
-    assert [read(root), read(root)] == [1, 1] and len(searches) == (2 if has_versions else 6)
+    script, table, searches, has_versions = Script(), {Key("a"): None}, [], sys.version_info < (3, 13)
+    script.guards += [Guard(TypeOf(script.roots[0]), dict), Guard(Item(script.roots[0], "a"), None)]
+    assert all(script.matches(table, None, None) for _ in range(3)) and len(searches) == (1 if has_versions else 3)
+    table["b"] = 2
+    assert all(script.matches(table, None, None) for _ in range(3)) and len(searches) == (2 if has_versions else 6)
+
+
+def test_a_read_while_a_replaced_value_is_being_freed():
+    """A specialised store frees the old value before it gives the dict a new version."""
+
+    class Value:
+        def __del__(self):
+            found.append(read(root) is root.table["a"])
+
+    def replace():
+        owner.a = Value()
+
+    read, owner, found = reader("a"), Value(), []
+    root = types.SimpleNamespace(table={"a": None})
+    owner.__dict__ = root.table
+    for _ in range(100):
+        replace()
+        read(root)
+    assert found == [True] * 99
 
 
 def test_this_pythons_fields_are_found():

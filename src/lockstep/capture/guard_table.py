@@ -1,14 +1,13 @@
 """Sorts a long list of guards into the table that `guard_walker.py` walks natively.
 
-Python code for a model's guards takes seconds to compile. The table is ready at once, and most of it is skipped: what a
-row reads is usually decided by one word of memory, such as a dict's version or an object's pointer to its class. The
-rows that depend on one word are a group, which runs again only when the word is not what it was when they last passed.
+Python code for a model's guards takes seconds to compile. The table is ready at once, and most of its rows don't run:
+what a row finds is usually decided by one word, such as a dict's version or an object's pointer to its class. The rows
+that depend on one word are a group, which runs only if the word does not show that they would pass.
 """
 
 from __future__ import annotations
 
 import operator
-import types
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -24,9 +23,7 @@ from lockstep.native.callables import packed
 _BY_CLASS = {Item: Op.ITEM, Attribute: Op.ATTRIBUTE, List: Op.LIST, Tuple: Op.TUPLE, Distinct: Op.DISTINCT}
 _BY_CLASS |= {TypeOf: Op.TYPE}
 _BY_FUNCTION = {id(operator.contains): Op.CONTAINS, id(operator.not_): Op.NOT, id(len): Op.LENGTH, id(list): Op.KEYS}
-_FOR_LIFE = (dict, OrderedDict, list, tuple, int, float, str, types.FunctionType, types.MethodType, types.CellType)
-"""Their instances can't be given another `__class__`."""
-_READ_ONLY = ("__globals__", "__closure__")
+_ITEMS = {id(list): Watch.LIST_ITEM, id(tuple): Watch.TUPLE_ITEM}
 
 
 class _Row(NamedTuple):
@@ -40,11 +37,12 @@ class _Row(NamedTuple):
 
 @dataclass(slots=True)
 class _Group:
-    """Rows that give what they gave before, while the word at `offset` in the object at `owner` is the same."""
+    """The word is in the object at `owner`. `detail` is its offset, or an item's index, or the place of its key."""
 
     watch: Watch = Watch.NOTHING
     owner: int = -1
-    offset: int = objects.TYPE
+    detail: int = objects.TYPE
+    kind: int = 0  # the place of the type that a stored object must have, if one of the rows checks that
     rows: list[_Row] = field(default_factory=list)
 
 
@@ -59,13 +57,14 @@ class GuardTable:
         for step in guards:
             rows.add(step)
         self.size, self.places = len(guards), {ref: place for ref, place in rows.places.items() if place >= 0}
-        plan, words, memory = [len(rows.groups), rows.variables], list[int](), 0
+        plan, words = [len(rows.groups), rows.variables], list[int]()
         for group in rows.groups:
-            stored = [row.place for row in group.rows if row.test is Test.STORE and group.watch]
-            plan += [group.owner, group.offset, len(stored), group.watch, len(words), len(group.rows), *stored]
+            first = group.rows[0]
+            plan += [group.watch, group.owner, group.detail, first.test, first.place, group.kind]
+            plan += [len(words), len(group.rows)]
             words += chain.from_iterable((*row[:3], len(row.operands), *row.operands) for row in group.rows)
-            memory += 1 + len(stored)
-        data = packed(plan, "i"), packed([*words, 0], "i"), packed([UNSEEN] * memory)  # a row's first operand is read
+        words.append(0)  # the first operand is read even where a last row has none
+        data = packed(plan, "i"), packed(words, "i"), packed([UNSEEN] * len(rows.groups))
         self.run: Callable[..., list[Any] | None] = partial(walker(), *data, rows.constants[::-1])
 
 
@@ -79,16 +78,13 @@ class _Rows:
         self._kinds: dict[int, type] = {}  # the variables' types, once a row has checked them
         self._seen: set[_Row] = set()  # a guard that has passed would pass again, so none is repeated
         self._watching: dict[tuple[int, int], _Group] = {}
-        self._held_by: dict[int, _Group] = {}  # for a variable that a dict keeps alive
+        self._stored_by: dict[int, _Group] = {}
 
     def add(self, step: Ref | Guard) -> None:
         if isinstance(step, Ref):
             self.places[step] = self._place(step.source)
-            return
-        test, expected = Test.EQUALS if step.by_value else Test.IS, self._place(step.expected)
-        if expected >= 0:  # the read may be skipped, but the comparison has to be made
-            self._add(_Row(Op.SAME, test, expected, (self._place(step.source),)))
         else:
+            test, expected = Test.EQUALS if step.by_value else Test.IS, self._place(step.expected)
             op, operands = _operation(step.source)
             self._add(_Row(op, test, expected, tuple(map(self._place, operands))))
 
@@ -110,54 +106,59 @@ class _Rows:
         if row in self._seen:
             return
         self._seen.add(row)
-        group = self._group_for(row)
-        group.rows.append(row)
-        if row.op is Op.TYPE and row.test is Test.IS:
+        group = None
+        if row.op is Op.TYPE and row.test is Test.IS and row.place < 0:
             self._kinds[row.operands[0]] = self.constants[~row.place]
-        elif row.test is Test.STORE and group.watch is Watch.NUMBER:
-            self._held_by[row.place] = group
+            if group := self._stored_by.pop(row.operands[0], None):
+                group.kind = row.place
+        group = group or self._group_for(row)
+        group.rows.append(row)
+        if row.test is Test.STORE and group.watch:
+            self._stored_by[row.place] = group
 
     def _group_for(self, row: _Row) -> _Group:
         """A row may join an earlier group, since it only reads an object whose type has been checked by then."""
-        if row.operands and row.operands[0] in self._held_by and self._is_fixed(row):
-            return self._held_by[row.operands[0]]
-        watch, offset = self._word_for(row)
-        if offset is None:
+        watch, detail = self._word_for(row)
+        if detail is None:
             if not self.groups or self.groups[-1].watch:
                 self.groups.append(_Group())
             return self.groups[-1]
-        new = _Group(watch, row.operands[0], offset)
-        group = self._watching.setdefault((new.owner, offset), new) if watch is Watch.NUMBER else new
+        new = _Group(watch, row.operands[0], detail)
+        group = self._watching.setdefault((new.owner, detail), new) if watch is Watch.NUMBER else new
         if group is new:
             self.groups.append(new)
         return group
 
-    def _is_fixed(self, row: _Row) -> bool:
-        """Whether a row gives one result for as long as its first operand lives."""
-        if row.op is Op.TYPE and row.test is Test.IS:
-            return any(self.constants[~row.place] is kind for kind in _FOR_LIFE)
-        is_of_function = row.op is Op.ATTRIBUTE and self._kinds.get(row.operands[0]) is types.FunctionType
-        return is_of_function and row.test is not Test.EQUALS and self.constants[~row.operands[1]] in _READ_ONLY
-
     def _word_for(self, row: _Row) -> tuple[Watch, int | None]:
-        """The word of the first operand that decides the row. A result to store must be kept alive by that operand."""
+        """The word of the first operand that decides the row, as a group's `watch` and `detail`.
+
+        A dict's version vouches only for constants, which can't be freed. When Python replaces an attribute, it may
+        free the old value, and so run any code, before it changes the version.
+        """
         if not row.operands or any(place >= 0 for place in row.operands[1:]):
             return Watch.NOTHING, None
         owner, *others = row.operands
         kind = self._kinds.get(owner) if owner >= 0 else type(self.constants[~owner])
         key: Any = self.constants[~others[0]] if others else None
-        is_dict, is_stored = kind is dict or kind is OrderedDict, row.test is Test.STORE
-        if row.op is Op.TYPE:
-            return Watch.POINTER, objects.TYPE
-        if kind is None or (row.op is Op.ITEM and row.test is Test.EQUALS):  # an entry may change in place
-            return Watch.NOTHING, None
-        if row.op is Op.ATTRIBUTE:
-            return Watch.POINTER, objects.attribute(kind, key)
-        if row.op in (Op.NOT, Op.LENGTH) and not is_stored and type(kind) is type:
-            return Watch.NUMBER, objects.length(kind)
-        by_key = row.op in (Op.ITEM, Op.CONTAINS) and is_dict and type(key) in (str, int)
-        lists_keys = row.op is Op.KEYS and kind is dict and not is_stored  # an OrderedDict keeps its order elsewhere
-        return Watch.NUMBER, objects.dict_version() if by_key or lists_keys else None
+        is_constant = row.test is not Test.STORE and row.place < 0
+        is_entry = (kind is dict or kind is OrderedDict) and type(key) in (str, int)
+        version = objects.dict_version() if is_constant else None
+        match row.op:
+            case Op.TYPE:
+                return Watch.POINTER, objects.TYPE
+            case Op.ATTRIBUTE if kind is not None:
+                return Watch.POINTER, objects.attribute(kind, key)
+            case Op.NOT | Op.LENGTH if is_constant and type(kind) is type:
+                return Watch.NUMBER, objects.length(kind)
+            case Op.CONTAINS if is_entry:
+                return Watch.NUMBER, version
+            case Op.KEYS if kind is dict:  # an OrderedDict keeps its order elsewhere
+                return Watch.NUMBER, version
+            case Op.ITEM if is_entry:
+                return (Watch.NUMBER, version) if version and row.test is Test.IS else (Watch.ENTRY, others[0])
+            case Op.ITEM if id(kind) in _ITEMS and type(key) is int and 0 <= key < 1 << 31:
+                return _ITEMS[id(kind)], key
+        return Watch.NOTHING, None
 
 
 def _operation(source: Any) -> tuple[Op, Sequence[Any]]:

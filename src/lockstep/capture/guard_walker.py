@@ -1,12 +1,11 @@
 """The fixed native loop that walks the groups and rows of a `GuardTable`.
 
-The *plan* has the numbers of groups and variables, and then for each group: the place of the object that it watches,
-the word's offset, how many results it stores, its `Watch`, where its rows start, their number, and the results' places.
+The *plan* has the numbers of groups and variables, and then eight numbers for each group: its `Watch`, owner and
+detail, its first row's `Test` and place, the place of a type or 0, where its rows start, and how many there are.
 A row is an `Op`, a `Test`, the place of the result or the expected value, a count, and that many operands' places.
 
-The *memory* has each group's word and results, from when it last passed. Those are not references, so nothing is kept
-alive, and they are used only where the word proves that the watched object still holds them. No Python runs while a
-group's memory is read or written, so threads can share it.
+The *memory* has each group's word from when its rows last passed. It is only compared and never followed, so it keeps
+nothing alive, and threads can share it.
 """
 
 from __future__ import annotations
@@ -38,9 +37,12 @@ class Test(IntEnum):
 
 
 class Watch(IntEnum):
+    """From `POINTER` on, the word is the object that the group's first row gives."""
+
     NOTHING = 0
     NUMBER = 1  # a version or a length
-    POINTER = 2  # counts only if it is the very object that the group's one row stored or expected
+    POINTER = 2  # a field, which is trusted once the row has given that very object
+    ENTRY, LIST_ITEM, TUPLE_ITEM = 3, 4, 5
 
 
 @cache
@@ -57,24 +59,8 @@ def walker() -> Callable[..., Any]:
     walk = _Walk(f, found, items_of(found), items_of(constants).at(PTR, f.call("PyList_Size", I64, constants)))
     for place, root in enumerate(roots):
         walk.variables.store(walk.owned(root), place)
-    next_group, next_memory = Variable(plan.at(I32, 2)), Variable(memory)
-    with f.loop(0, _number(plan, 0)):
-        group, remembered = next_group.get(), next_memory.get()
-        stores, places = _number(group, 2), group.at(I32, 6)
-        next_group.set(places.at(I32, stores))
-        next_memory.set(remembered.at(I64, stores + 1))
-        word = walk.value(_number(group, 0)).at(I8, _number(group, 1)).load(I64)
-        is_same = word.test("eq", remembered.load(I64))
-        with f.when(is_same), f.loop(0, stores) as index:
-            walk.variables.store(walk.owned(remembered.load(PTR, index + 1)), _number(places, index))
-        with f.when(~is_same):
-            watch, first_row = _number(group, 3), rows.at(I32, _number(group, 4))
-            walk.run_rows(first_row, _number(group, 5))
-            is_proof = word.test("eq", address_of(walk.value(_number(first_row, 2))))
-            with f.when(watch.test("eq", Watch.NUMBER) | (watch.test("eq", Watch.POINTER) & is_proof)):
-                remembered.store(word)
-                with f.loop(0, stores) as index:
-                    remembered.store(walk.variables.load(PTR, _number(places, index)), index + 1)
+    with f.loop(0, _number(plan, 0)) as index:
+        walk.run_group(plan.at(I32, index * 8 + 2), rows, memory.at(I64, index))
     f.leave(found)
     return builtins_of(module)["walk"]
 
@@ -112,6 +98,39 @@ class _Walk:
     def made(self, pointer: Reg) -> Reg:
         self.require(is_set(pointer))
         return pointer
+
+    def run_group(self, group: Reg, rows: Reg, remembered: Reg) -> None:
+        f, (watch, owner, detail, test, place, kind) = self.f, (_number(group, position) for position in range(6))
+        word = self._word(watch, self.value(owner), detail)
+        holds = Variable((watch > Watch.POINTER) | word.test("eq", remembered.load(I64)))
+        with f.when(holds.get() & (watch >= Watch.POINTER)):
+            given = word.cast("inttoptr", PTR)
+            with f.when(test.test("ne", Test.STORE)):
+                holds.set(word.test("eq", address_of(self.value(place))))
+            with f.when(test.test("eq", Test.STORE)):
+                holds.set(
+                    kind.test("eq", 0) | given.at(I8, objects.TYPE).load(I64).test("eq", address_of(self.value(kind)))
+                )
+                with f.when(holds.get()):
+                    self.variables.store(self.owned(given), place)
+        with f.when(~holds.get()):
+            self.run_rows(rows.at(I32, _number(group, 6)), _number(group, 7))
+            is_proven = watch.test("eq", Watch.POINTER) & word.test("eq", address_of(self.value(place)))
+            with f.when(watch.test("eq", Watch.NUMBER) | is_proven):
+                remembered.store(word)
+
+    def _word(self, watch: Reg, owner: Reg, detail: Reg) -> Reg:
+        f, word = self.f, Variable(detail)
+        getters: dict[int, Callable[[], Reg]] = {
+            Watch.ENTRY: lambda: f.call("PyDict_GetItemWithError", PTR, owner, self.value(detail)),
+            Watch.LIST_ITEM: lambda: f.call("PyList_GetItem", PTR, owner, detail),
+            Watch.TUPLE_ITEM: lambda: f.call("PyTuple_GetItem", PTR, owner, detail),
+        }
+        with f.when(watch <= Watch.POINTER):
+            word.set(owner.at(I8, detail).load(I64))
+        with f.when(watch > Watch.POINTER):
+            word.set(address_of(self.made(f.switch(watch, PTR, getters))))
+        return word.get()
 
     def run_rows(self, first: Reg, number: Reg) -> None:
         f, cursor = self.f, Variable(first)
