@@ -82,7 +82,7 @@ CHANGES = [
     "layer.constant.__closure__[0].cell_contents += 1",
     "layer.constant = None; layer.constant = closure(6)",
     "layer.library.rate += 1",
-    "layer.library.__class__ = type('Lazy', (ModuleType,), {'rate': property(lambda _: 25, lambda *_: None)})",
+    "layer.library.__class__ = type('Lazy', (ModuleType,), {'__getattribute__': lambda *_: 25})",
     "offset += 1",
     "abs = str",
     "layer.hooks[len(layer.hooks)] = lambda: 1",

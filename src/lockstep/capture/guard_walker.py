@@ -4,8 +4,8 @@ The *plan* has the numbers of groups and variables, and then eight numbers for e
 detail, its first row's `Test` and place, the place of a type or 0, where its rows start, and how many there are.
 A row is an `Op`, a `Test`, the place of the result or the expected value, a count, and that many operands' places.
 
-The *memory* has each group's word from when its rows last passed. It is only compared and never followed, so it keeps
-nothing alive, and threads can share it.
+The *memory* has each group's word from when its rows last passed. It is compared and prefetched but never followed, so
+it keeps nothing alive, and threads can share it.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ FIRST_CONSTANTS = (False, True, None, Exception)
 _FALSE, _NONE, _EXCEPTION = -1, -3, -4
 MOST_ARGUMENTS = 8
 UNSEEN = -1  # no pointer, length or version
+_AHEAD, _LINES = 24, (-24, 32)  # groups, and offsets from an object that a program has pushed out of the caches
 _PY_EQ = 2
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # of 2 ** 64: multiplying by it spreads addresses over the high bits
 
@@ -59,7 +60,10 @@ def walker() -> Callable[..., Any]:
     walk = _Walk(f, found, items_of(found), items_of(constants).at(PTR, f.call("PyList_Size", I64, constants)))
     for place, root in enumerate(roots):
         walk.variables.store(walk.owned(root), place)
-    with f.loop(0, _number(plan, 0)) as index:
+    with f.loop(0, groups := _number(plan, 0)) as index:
+        coming = memory.load(PTR, (index + _AHEAD).intrinsic("smin", groups - 1))
+        for offset in _LINES:
+            f.prefetch(coming.at(I8, offset))
         walk.run_group(plan.at(I32, index * 8 + 2), rows, memory.at(I64, index))
     f.leave(found)
     return builtins_of(module)["walk"]
@@ -105,6 +109,7 @@ class _Walk:
         holds = Variable((watch > Watch.POINTER) | word.test("eq", remembered.load(I64)))
         with f.when(holds.get() & (watch >= Watch.POINTER)):
             given = word.cast("inttoptr", PTR)
+            remembered.store(word)
             with f.when(test.test("ne", Test.STORE)):
                 holds.set(word.test("eq", address_of(self.value(place))))
             with f.when(test.test("eq", Test.STORE)):
