@@ -3,6 +3,7 @@ import torch
 from operators.against_eager import agree, nodes_of, programs, with_backward
 from torch.nn import functional as F
 
+import lockstep
 from lockstep.graph.ir import Op
 from lockstep.graph.loops import Attention, Matmul
 
@@ -128,3 +129,25 @@ def test_the_fused_backward_takes_the_result_of_more_keys_than_it_is_given():
 
     query, key, value = (each.detach() for each in heads(16, 16))
     agree(share_of_gradients, query, key, value, torch.randn_like(query), library_calls=None)
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.float32).min, -1e9, -1e4])
+@pytest.mark.parametrize("length", [9, 203, 530])
+def test_keys_that_a_bias_hides_from_a_whole_tile_are_left_out(hidden, length):
+    tensors = heads(length, length)
+    bias = torch.full((2, 1, length, length), hidden).triu(1)
+    bias[1, :, :, -3:] = hidden
+    if hidden > -torch.inf:
+        bias[1, :, 2] = hidden if hidden < -1e4 else 0  # this query attends to every key
+    assert is_tiled(lambda *tensors: by_hand(*tensors, dropout=0.1), *tensors, bias)
+
+
+def test_a_hidden_tile_is_not_read():
+    query, key, value = (each.detach() for each in heads(300, 300))
+    value[:, :, -1] = torch.nan
+    mask = torch.ones(300, 300, dtype=torch.bool).tril()
+    attend = lockstep.compile(lambda *tensors: F.scaled_dot_product_attention(*tensors, mask))
+    found = [attend(query, key, value) for _ in range(3)][-1]
+    expected = F.scaled_dot_product_attention(query, key, value.nan_to_num(), mask)
+    torch.testing.assert_close(found[:, :, :200], expected[:, :, :200])
+    assert found[:, :, -1].isnan().all()

@@ -16,13 +16,14 @@ import torch
 
 from lockstep.graph.ir import View
 from lockstep.graph.loops import Attention
-from lockstep.kernels.cpu import elements, maths, products, rounds
+from lockstep.kernels.cpu import elements, maths, products, rounds, thin
 from lockstep.kernels.cpu.elements import IN_MEMORY
+from lockstep.kernels.cpu.lookahead import Lookahead
 from lockstep.kernels.cpu.rounds import Phase
 from lockstep.native.ir import F64, I8, I64, PTR, VOID, Function, Module, Reg, Type, Variable
 from lockstep.native.scratch import Scratch
 
-FORWARD, BACKWARD, _SHARE = "attention", "attention_backward", "backward_share"
+FORWARD, BACKWARD, _SHARE, _UPCOMING = "attention", "attention_backward", "backward_share", "upcoming"
 
 # The arguments, as 64-bit words. Each operand follows them as its address, or 0, and its four strides.
 # Backward then has the words of `rounds`.
@@ -40,6 +41,7 @@ _PITCH = (
 )  # room for a vector past the end, and so that a tile's rows don't all fall in the same cache sets
 _TILE = _TILE_ROWS * _PITCH
 _WORK_PER_THREAD = 1 << 17
+_HIDES, _SHOWS = -1e9, -1e8  # biases. A key at or below the first has no weight beside one above the second
 
 
 def describe(node: Attention, product: int) -> tuple[list[int], list[View | None], list[int]]:
@@ -121,6 +123,7 @@ class _Writer:
         self.most_tiles = (self.most_queries + (_TILE_ROWS - 1)) / _TILE_ROWS
         self.zero = f.constant(0)
         self._scratch = Scratch(f)
+        self.ahead = Lookahead(self._scratch)
         self.product_words = f.stack(I64, products.PLAIN_WORDS)
 
     def _first_word(self, name: str) -> int:
@@ -169,7 +172,9 @@ class _Writer:
 
     def multiply(self, left: _Matrix, right: _Matrix, out: _Matrix, sizes: Sequence[Reg], adds: Reg, *own: Reg) -> None:
         """`sizes` are the rows, the columns and the depth. `own` is the range of rows to do, if not all."""
-        products.write_plain(self.product_words, [matrix[:3] for matrix in (left, right, out)], sizes, adds)
+        products.write_plain(
+            self.product_words, [matrix[:3] for matrix in (left, right, out)], sizes, adds, self.ahead.words
+        )
         block = left.start, right.start, out.start, *(own or (self.zero, sizes[0])), self.zero, sizes[1]
         self.f.call(self.arguments.load(PTR, _PRODUCT), VOID, self.product_words, *block)
 
@@ -193,10 +198,39 @@ class _Writer:
         return first, end - first
 
     @contextmanager
-    def key_blocks(self, end_row: Reg) -> Iterator[tuple[Reg, Reg]]:
-        end = self.causal.select(end_row.intrinsic("smin", self.keys), self.keys)
+    def key_blocks(self, first_row: Reg, rows: Reg, bias: _Matrix) -> Iterator[tuple[Reg, Reg]]:
+        """The first key and the count of each block, as far as any of a tile's queries can see."""
+        visible = Variable(self.causal.select((first_row + rows).intrinsic("smin", self.keys), self.keys))
+        with self.f.when(self.has("bias") & ~self.has("to_bias") & ~self.causal & (self.keys > self.lanes)):
+            visible.set(self._unmasked(bias, rows))
+        end = visible.get()
         with self.f.loop(0, end, _TILE_KEYS) as first:
             yield first, (end - first).intrinsic("smin", _TILE_KEYS)
+
+    def _unmasked(self, bias: _Matrix, rows: Reg) -> Reg:
+        """The keys up to the last that the bias shows to any row. A row that is shown none attends to them all."""
+        f, most = self.f, Variable(self.zero)
+
+        def any_above(values: Reg, limit: float) -> Reg:
+            return (~(values <= limit)).reinterpret(Type(f"i{self.lanes}")).test("ne", 0)
+
+        with f.loop(0, rows) as row, f.when(most.get() < self.keys):
+            end = Variable(self.keys)
+            with f.forever() as found:
+                last = bias.line(row).load(self.vector, (end.get() - self.lanes).intrinsic("smax", 0))
+                f.exit_unless(~any_above(last, _HIDES) & (end.get() > self.lanes), found)
+                end.set((end.get() - 1) & -self.lanes)
+            most.set(any_above(last, _SHOWS).select(end.get(), self.keys).intrinsic("smax", most.get()))
+        return most.get()
+
+    def look_ahead(self, unit: Reg, tile: Reg, tiles: Reg, end_unit: Reg) -> None:
+        """Have this tile's products fetch the operands of the next."""
+        self.ahead.clear()
+        is_last = tile + 1 >= tiles
+        with self.f.when((self.queries > thin.MOST_ROWS) & (~is_last | (unit + 1 < end_unit))):
+            self.f.call(
+                _UPCOMING, VOID, unit + is_last.cast("zext", I64), is_last.select(self.zero, tile + 1), self.arguments
+            )
 
     def finish_scores(self, line: Reg, bias: Reg, query: Reg, first_key: Reg, count: Reg) -> None:
         """Scale a row of products, add its bias, and hide later keys and the rest of the last vector."""
@@ -223,6 +257,7 @@ class _Writer:
 
 
 def write(module: Module, dtype: torch.dtype, vector_bits: int) -> None:
+    _upcoming(_Writer(module, _UPCOMING, dtype, vector_bits))
     _forward(_Writer(module, FORWARD, dtype, vector_bits))
     _backward(_Writer(module, _SHARE, dtype, vector_bits))
     _share_backward(module.function(BACKWARD, VOID, I64, I64, PTR), dtype)
@@ -236,12 +271,35 @@ def _share_backward(f: Function, dtype: torch.dtype) -> None:
     rounds.write(f, _SHARE, words, is_large.select(tiles, 1), keys, _TILE_KEYS, tile_bytes)
 
 
+def _upcoming(w: _Writer) -> None:
+    """Lists what one tile of a head needs, or in backward of a head of keys. The parameters are that head and tile."""
+    f, (unit, tile, _) = w.f, w.f.parameters
+    together = w.has("grad").select(w.sharing, 1)
+    batch, group = w.enter(unit, w.heads / together)
+    with f.when(w.tiles.test("eq", 0)):
+        f.leave()
+    head, (first, rows) = group * together + tile / w.tiles, w.rows_of(tile % w.tiles)
+    keys = tile.test("eq", 0).select(w.keys.intrinsic("smin", _TILE_KEYS), 0)
+    for name in ("query", "grad", "out", "to_query", *_BY_KEY):
+        matrix = (
+            w.operand(name, batch, head / w.sharing) if name in _BY_KEY else w.operand(name, batch, head).part(first)
+        )
+        width = w.value_width if name in ("grad", "out", "value", "to_value") else w.width
+        with f.when(w.has(name) & matrix.step.test("eq", 1)):
+            w.ahead.add(
+                keys if name in _BY_KEY else rows, width, w.element, lambda row, at, m=matrix: m.part(row, at).start
+            )
+    multiplications = rows * w.keys * w.width * w.has("grad").select(f.constant(4), 2)
+    w.ahead.spread_over(multiplications / (_HEIGHTS * 8 * w.lanes))  # in a round of the largest tile of a product
+
+
 def _forward(w: _Writer) -> None:
     """A unit is a tile of queries of one head."""
     f, scores = w.f, w.scratch()
     with f.loop(*f.parameters[:2]) as unit:
         batch, head = w.enter(unit / w.most_tiles, w.heads)
         with f.when(unit % w.most_tiles < w.tiles):
+            w.look_ahead(unit / w.most_tiles, unit % w.most_tiles, w.tiles, f.parameters[1] / w.most_tiles)
             _forward_tile(w, scores, batch, head, unit % w.most_tiles)
 
 
@@ -254,7 +312,7 @@ def _forward_tile(w: _Writer, scores: _Matrix, batch: Reg, head: Reg, tile: Reg)
     with f.loop(0, rows) as row:
         top.line(row).store(f.constant(-math.inf, w.element))
         total.line(row).store(f.constant(0, w.element))
-    with w.key_blocks(first + rows) as (start, count):
+    with w.key_blocks(first, rows, bias) as (start, count):
         w.multiply(query, key.part(start).transposed, scores, (rows, count, w.width), w.zero)
         with f.loop(0, rows) as row:
             line = scores.line(row)
@@ -313,6 +371,9 @@ def _backward(w: _Writer) -> None:
                 w.update(total.line(row), width, lambda old, _: old.like(0))
         with f.loop(*share.tiles(w.sharing * w.tiles)) as tile:
             head, (first, rows) = heads[0] + tile / w.tiles, w.rows_of(tile % w.tiles)
+            w.ahead.clear()
+            with f.when(share.is_whole):
+                w.look_ahead(unit, tile, w.sharing * w.tiles, f.parameters[1])
             weights = scratch._replace(start=share.scores(tile, scratch.start, w.element, 2 * _TILE))
             slopes = weights.part(f.constant(_TILE_ROWS))
             names = ("query", "out", "top", "total", "bias", "keep", "grad", "to_query", "to_bias")
@@ -321,7 +382,7 @@ def _backward(w: _Writer) -> None:
             )
             with f.when(scores & ~one_block), f.loop(0, rows) as row:
                 means.store(_dot(w, grad.line(row), out.line(row)), row)
-            with w.key_blocks(first + rows) as (start, count), f.when(share.takes_keys_from(start)):
+            with w.key_blocks(first, rows, bias) as (start, count), f.when(share.takes_keys_from(start)):
                 with f.when(scores):
                     w.multiply(query, key.part(start).transposed, weights, (rows, count, w.width), w.zero)
                     w.multiply(grad, value.part(start).transposed, slopes, (rows, count, w.value_width), w.zero)

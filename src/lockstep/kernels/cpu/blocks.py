@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from lockstep.kernels.cpu import lookahead, panels, thin
 from lockstep.kernels.cpu.panels import LEFT, OUT, RIGHT, TABLE_SLACK, Left, Tiling
-from lockstep.kernels.cpu.products import ADDS, COLUMNS, DEPTH, ROWS, axis_of, parts
+from lockstep.kernels.cpu.products import ADDS, AHEAD, COLUMNS, DEPTH, ROWS, axis_of, parts
 from lockstep.native.ir import I8, I64, PTR, VOID, Module, Reg, Variable
 from lockstep.native.scratch import Scratch
 
@@ -28,7 +28,6 @@ _NEAR = 1 << 15  # elements from the first step of depth to the last
 
 def write(module: Module, tiling: Tiling) -> None:
     panels.write_offsets(module)
-    lookahead.write(module)
     panels.write_pack(module, "pack_left", tiling, tiling.rows, is_narrow=tiling.pairing == 2)
     panels.write_pack(module, "pack_right", tiling, tiling.piece, is_narrow=True)
     for vectors in _tile_widths(tiling):
@@ -62,6 +61,9 @@ class _Block:
         self.left_panels = scratch.take(tiling.element, _STRIP // tiling.rows * tiling.row_pitch * most_words)
         self.right_panels = scratch.take(tiling.element, self.room)
         self.ahead = lookahead.Lookahead(scratch)
+        self.ahead.clear()
+        self.is_led = self.arguments.load(I64, AHEAD).test("ne", 0)
+        self.fetched = self.is_led.select(self.arguments.load(PTR, AHEAD), self.ahead.words)
         self.spare = f.stack(tiling.element, tiling.rows * tiling.columns)
         self.spare_rows = f.stack(I64, tiling.rows)
         self.unbroken = f.stack(I8, _MOST_COLUMNS)  # at each tile's first column: whether its rows are contiguous
@@ -103,7 +105,7 @@ class _Block:
                 self._enter_depth(start, thickness.intrinsic("smin", length - start))
                 with f.loop(first_row, end_row, _STRIP) as row:
                     rows = (end_row - row).intrinsic("smin", _STRIP)
-                    with f.when(is_large):
+                    with f.when(is_large & ~self.is_led):
                         self._look_ahead(row, column, breadth, start, thickness)
                         tiles = parts(rows, tiling.rows) * parts(self.columns, tiling.columns)
                         self.ahead.spread_over(tiles * (tiling.words(self.depth) / panels.UNROLL))
@@ -150,8 +152,12 @@ class _Block:
             by_steps = panels.consecutive(across, 4)
             runs, within = by_steps.select(along, across), by_steps.select(across, along)
             low, high = (by_steps.select(depth, count) * edge / of for edge in (part, part + 1))
-            matrix = self.matrices[operand], (tiling.stored_left, tiling.stored)[operand]
-            self.ahead.add(*matrix, runs.at(I64, low), high - low, within, by_steps.select(count, depth))
+            element = (tiling.stored_left, tiling.stored)[operand]
+
+            def address(run: Reg, index: Reg) -> Reg:
+                return self.matrices[operand].at(element, runs.load(I64, low + run) + within.load(I64, index))
+
+            self.ahead.add(high - low, by_steps.select(count, depth), element, address)
 
         self.ahead.clear()
         with f.when((strips > 1) | (next_column < end_column)):
@@ -234,7 +240,7 @@ class _Block:
                 target = direct.select(self.matrices[OUT].at(element, self.out_columns.load(I64, column)), self.spare)
                 result = target, direct.select(out_rows.at(I64, row), self.spare_rows), height, direct.select(adds, 0)
                 operands = left, self._right_panel(column), tiling.words(self.depth), *tables
-                self._tile(self._is_narrow(self.columns - column), *operands, *result, self.ahead.words)
+                self._tile(self._is_narrow(self.columns - column), *operands, *result, self.fetched)
                 with f.when(~direct):
                     self._move_spare(out_rows.at(I64, row), height, column, adds)
 

@@ -9,45 +9,36 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from lockstep.native.ir import I8, I64, PTR, VOID, Module, Reg, Type, Variable
+from lockstep.native.ir import I64, PTR, Reg, Type, Variable
 from lockstep.native.scratch import Scratch
 
 # A list's words. The place in it, and the pace that is added to that in each round, have bits of fraction.
 _PLACE, _PACE, _COUNT, _LINES = range(4)
 _FRACTION = 16
 _MOST_LINES = 8192
-_LINE_BYTES = 64
-
-
-def write(module: Module) -> None:
-    """`list_lines(list, matrix, item size, runs' offsets, how many, offsets within a run, how many)`."""
-    f = module.function("list_lines", VOID, PTR, PTR, I64, PTR, I64, PTR, I64)
-    words, matrix, itemsize, runs, count, within, length = f.parameters
-    step, listed = f.constant(_LINE_BYTES) / itemsize, Variable(words.load(I64, _COUNT))
-    with f.loop(0, count.intrinsic("smin", (_MOST_LINES - listed.get()) / (length / step + 2))) as run:
-        start = runs.load(I64, run)
-        with f.loop(0, length + step - 1, step) as index:
-            offset = start + within.load(I64, index.intrinsic("smin", length - 1))
-            words.store(matrix.at(I8, offset * itemsize), listed.get() + _LINES)
-            listed.set(listed.get() + 1)
-    words.store(listed.get(), _COUNT)
+_OVERRUN = 128  # more than a tile's rounds, since only its start looks for the end of the list
+_LINE_BITS = 512
 
 
 class Lookahead:
     """The list, in the function that calls the tiles."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self.words = scratch.take(I64, _LINES + _MOST_LINES + 1)
-        self.clear()
-        self.words.store(self.words, _LINES)
+        self.words = scratch.take(I64, _LINES + _MOST_LINES + _OVERRUN)
+        self.f = self.words.function
 
     def clear(self) -> None:
-        self.words.store(self.words.function.constant(0, I64.times(_LINES)))
+        self.words.store(self.f.constant(0, I64.times(_LINES)))
+        self.words.store(self.words, _LINES)
 
-    def add(self, matrix: Reg, element: Type, runs: Reg, count: Reg, within: Reg, length: Reg) -> None:
-        """Each of `count` runs should be contiguous, or made of long pieces that are."""
-        f = matrix.function
-        f.call("list_lines", VOID, self.words, matrix, f.constant(element.bits // 8), runs, count, within, length)
+    def add(self, runs: Reg, length: Reg, element: Type, address: Callable[[Reg, Reg], Reg]) -> None:
+        """List so many runs of elements, which should be contiguous or made of long pieces that are."""
+        f, step, listed = self.f, _LINE_BITS // element.bits, Variable(self.words.load(I64, _COUNT))
+        fitting = (_MOST_LINES - listed.get()) / (length / step + 2)
+        with f.loop(0, runs.intrinsic("smin", fitting)) as run, f.loop(0, length + (step - 1), step) as index:
+            self.words.store(address(run, index.intrinsic("smin", length - 1)), listed.get() + _LINES)
+            listed.set(listed.get() + 1)
+        self.words.store(listed.get(), _COUNT)
 
     def spread_over(self, rounds: Reg) -> None:
         pace = (self.words.load(I64, _COUNT) << _FRACTION) / (rounds + 1)
@@ -57,7 +48,8 @@ class Lookahead:
 @contextmanager
 def fetching(words: Reg) -> Iterator[Callable[[], None]]:
     """In a tile. Yields what each round calls."""
-    place, pace = Variable(words.load(I64, _PLACE)), words.load(I64, _PACE)
+    place = Variable(words.load(I64, _PLACE))
+    pace = ((place.get() >> _FRACTION) < words.load(I64, _COUNT)).select(words.load(I64, _PACE), 0)
 
     def fetch() -> None:
         words.function.prefetch(words.load(PTR, (place.get() >> _FRACTION) + _LINES), locality=2)

@@ -16,8 +16,8 @@ from lockstep.native.ir import I64, PTR, VOID, Module, Reg, Variable
 NAME = "product"
 
 # The arguments, as 64-bit words: three addresses, each axis's length, whether to add to the result, the number of
-# units, and the word at which each axis's description starts.
-BATCH, ROWS, COLUMNS, DEPTH, ADDS, WORKERS, AXES = range(3, 10)
+# units, the caller's own lookahead if it has one, and the word at which each axis's description starts.
+BATCH, ROWS, COLUMNS, DEPTH, ADDS, WORKERS, AHEAD, AXES = range(3, 11)
 _FIRST_AXIS = AXES + 4
 PLAIN_WORDS = _FIRST_AXIS + 4 * 5
 
@@ -39,21 +39,23 @@ def threads_worth_waking(batch: int, rows: int, columns: int, depth: int) -> int
     return batch * max(rows, _PACKING_COST // 2) * columns * depth // _WORK_PER_THREAD
 
 
-def write_plain(arguments: Reg, matrices: Sequence[tuple[Reg, ...]], sizes: Sequence[Reg], adds: Reg) -> None:
+def write_plain(
+    arguments: Reg, matrices: Sequence[tuple[Reg, ...]], sizes: Sequence[Reg], adds: Reg, ahead: Reg
+) -> None:
     """Fill in the arguments for one unit to do one product, from each matrix's address and two strides."""
     (left, left_row, left_depth), (right, right_depth, right_column), (out, out_row, out_column) = matrices
     strides = ((0, 0, 0), (left_row, 0, out_row), (0, right_column, out_column), (left_depth, right_depth, 0))
     axes = [[(size, *each)] for size, each in zip((1, *sizes), strides, strict=True)]
-    for index, word in enumerate([left, right, out, *_words(axes, (1, *sizes), adds)]):
+    for index, word in enumerate([left, right, out, *_words(axes, (1, *sizes), adds, ahead)]):
         arguments.at(I64, index).store(word if isinstance(word, Reg) else arguments.function.constant(word))
 
 
-def _words(axes: Sequence[Sequence[tuple[Any, ...]]], lengths: Sequence[Any], adds: Any) -> list[Any]:
+def _words(axes: Sequence[Sequence[tuple[Any, ...]]], lengths: Sequence[Any], adds: Any, ahead: Any = 0) -> list[Any]:
     starts, descriptions = [], list[Any]()
     for axis in axes:
         starts.append(_FIRST_AXIS + len(descriptions))
         descriptions += [len(axis), *(word for dim in axis for word in dim)]
-    return [*lengths, adds, 1, *starts, *descriptions]
+    return [*lengths, adds, 1, ahead, *starts, *descriptions]
 
 
 def _merged(axis: Sequence[Dim]) -> list[Dim]:

@@ -31,24 +31,24 @@ class Share:
 
     def __init__(self, words: Reg, unit: Reg) -> None:
         self._phases, self._parts, self._first, self._key = (words.load(I64, n) for n in range(_PHASES, _MEMORY))
-        self._memory, self._is_whole = words.load(PTR, _MEMORY), self._phases.test("eq", int(_ALL))
+        self._memory, self.is_whole = words.load(PTR, _MEMORY), self._phases.test("eq", int(_ALL))
         self.head, self._part = unit / self._parts, unit % self._parts
 
     def does(self, phase: Phase) -> Reg:
         return (self._phases & int(phase)).test("ne", 0)
 
     def takes_keys_from(self, first: Reg) -> Reg:
-        return self._is_whole | first.test("eq", self._key)
+        return self.is_whole | first.test("eq", self._key)
 
     def tiles(self, count: Reg) -> tuple[Reg, Reg]:
         first = self.does(Phase.KEYS).select(self._first, self._first + self._part)
         end = first + self.does(Phase.KEYS).select(self._parts, self.does(Phase.SCORES).cast("zext", I64))
-        return first, self._is_whole.select(count, end.intrinsic("smin", count))
+        return first, self.is_whole.select(count, end.intrinsic("smin", count))
 
     def scores(self, tile: Reg, scratch: Reg, element: Type, size: int) -> Reg:
         """Where a tile keeps its `size` elements."""
         slot = self.head * self._parts + tile - self._first
-        return self._is_whole.select(scratch, self._memory.at(element, slot * size))
+        return self.is_whole.select(scratch, self._memory.at(element, slot * size))
 
     def piece(self, keys: Reg, seen: Reg) -> list[Reg]:
         """This unit's range among a block of keys, of which a tile sees the first few."""
