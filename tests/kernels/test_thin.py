@@ -96,3 +96,21 @@ def test_operands_that_are_packed_or_read_in_place_and_fetched_ahead(bits, regis
         torch.testing.assert_close(found, (left.double() @ right.double()).float(), atol=2e-4, rtol=0)
         assert torch.equal(multiplied(left.mT.contiguous().mT, right, units=3), found)
         assert torch.equal(multiplied(left, right.mT.contiguous().mT), found)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 70), (4, 33), (50, 1)])
+def test_a_shallow_or_one_column_product_is_one_kernel_with_its_activation(depth, columns, dtype):
+    x, weight, bias = (torch.randn(each).to(dtype) for each in ((300, depth), (columns, depth), (columns,)))
+    with programs() as graphs:
+        agree(lambda *operands: F.linear(*operands).relu(), x, weight, bias)
+    assert not nodes_of(graphs, Matmul)
+    assert len(graphs[0].nodes) == 1 + (depth == 4)  # the weight is transposed first
+    agree(with_backward(F.linear), *(each.requires_grad_() for each in (x, weight, bias)))
+
+
+def test_a_batch_of_tiny_products_is_a_loop():
+    left, right = (torch.randn(500, 3, 3, requires_grad=True) for _ in range(2))
+    with programs() as graphs:
+        agree(with_backward(torch.bmm), left, right)
+    assert graphs and not nodes_of(graphs, Matmul)

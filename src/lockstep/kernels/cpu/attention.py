@@ -87,8 +87,11 @@ class _Matrix(NamedTuple):
     def line(self, row: Reg) -> Reg:
         return self.start.at(self.element, row * self.pitch)
 
+    def address(self, row: Reg, column: Reg | int) -> Reg:
+        return self.line(row).at(self.element, self.step * column)
+
     def part(self, row: Reg, column: Reg | int = 0) -> _Matrix:
-        return self._replace(start=self.line(row).at(self.element, self.step * column))
+        return self._replace(start=self.address(row, column))
 
     @property
     def transposed(self) -> _Matrix:
@@ -286,9 +289,7 @@ def _upcoming(w: _Writer) -> None:
         )
         width = w.value_width if name in ("grad", "out", "value", "to_value") else w.width
         with f.when(w.has(name) & matrix.step.test("eq", 1)):
-            w.ahead.add(
-                keys if name in _BY_KEY else rows, width, w.element, lambda row, at, m=matrix: m.part(row, at).start
-            )
+            w.ahead.add(keys if name in _BY_KEY else rows, width, w.element, matrix.address)
     multiplications = rows * w.keys * w.width * w.has("grad").select(f.constant(4), 2)
     w.ahead.spread_over(multiplications / (_HEIGHTS * 8 * w.lanes))  # in a round of the largest tile of a product
 
@@ -316,9 +317,9 @@ def _forward_tile(w: _Writer, scores: _Matrix, batch: Reg, head: Reg, tile: Reg)
         w.multiply(query, key.part(start).transposed, scores, (rows, count, w.width), w.zero)
         with f.loop(0, rows) as row:
             line = scores.line(row)
-            w.finish_scores(line, bias.part(row, start).start, first + row, start, count)
+            w.finish_scores(line, bias.address(row, start), first + row, start, count)
             fading = _exponentiate(w, line, count, top.line(row), total.line(row))
-            w.drop(line, keep.part(row, start).start, count)
+            w.drop(line, keep.address(row, start), count)
             with f.when(start > 0):
                 w.update(out.line(row), w.value_width, lambda sums, _: sums * fading)
         w.multiply(scores, value.part(start), out, (rows, w.value_width, count), start)
@@ -387,8 +388,8 @@ def _backward(w: _Writer) -> None:
                     w.multiply(query, key.part(start).transposed, weights, (rows, count, w.width), w.zero)
                     w.multiply(grad, value.part(start).transposed, slopes, (rows, count, w.value_width), w.zero)
                 with f.when(scores), f.loop(0, rows) as row:
-                    weight, slope, kept = weights.line(row), slopes.line(row), keep.part(row, start).start
-                    w.finish_scores(weight, bias.part(row, start).start, first + row, start, count)
+                    weight, slope, kept = weights.line(row), slopes.line(row), keep.address(row, start)
+                    w.finish_scores(weight, bias.address(row, start), first + row, start, count)
                     w.drop(slope, kept, count)
                     highest, sum_ = (each.line(row).load(w.element) for each in (top, total))
                     inverse, sums = sum_.like(1) / sum_, Variable(f.constant(0, w.vector))
@@ -402,7 +403,7 @@ def _backward(w: _Writer) -> None:
                     with f.loop(0, count, w.lanes) as index:
                         slope.store(weight.load(w.vector, index) * (slope.load(w.vector, index) - mean), index)
                     with f.when(w.has("to_bias")):
-                        target = to_bias.part(row, start).start
+                        target = to_bias.address(row, start)
                         w.along(count, lambda at, lanes: target.store(slope.load(w.element.times(lanes), at), at))
                     w.update(slope, count, lambda unscaled, _: unscaled * w.scale)
                     w.drop(weight, kept, count)

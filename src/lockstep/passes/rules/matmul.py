@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import torch
 
 from lockstep.graph import layout
@@ -10,7 +12,10 @@ from lockstep.graph.loops import Matmul
 from lockstep.graph.sizes import hint
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.rules.registry import rule
-from lockstep.passes.terms import Decline, Term
+from lockstep.passes.rules.shapes import narrow
+from lockstep.passes.terms import Decline, Term, computing_dtype
+
+_SHALLOW = 4  # steps of depth
 
 
 def multipliable(out: Emitter, x: Term) -> View:
@@ -61,10 +66,26 @@ def _has_few_rows(out: Emitter, left: Term, right: Term) -> bool:
     return (type(rows) is int or right.dtype in out.abilities.widened) and bool(layout.blas_layout(right.view))
 
 
+def _as_loops(out: Emitter, left: Term, right: Term) -> Term | None:
+    """A tile would be mostly idle for one column or a few steps of depth, and loops fuse with their neighbours."""
+    last, depth = left.ndim - 1, left.shape[-1]
+    if not out.abilities.products or not computing_dtype(left.dtype).is_floating_point or depth == 0:
+        return None
+    if type(depth) is int and depth <= _SHALLOW:
+        rows = right.view if 1 in (right.view.strides[-1], right.shape[-1]) else out.store(right)
+        steps = ((narrow(left.view, last, step, 1), narrow(rows, last - 1, step, 1)) for step in range(depth))
+        return reduce(Term.__add__, (Term.of(a).widened() * Term.of(b).widened() for a, b in steps)) + 0.0
+    if right.shape[-1] == 1:
+        return out.sum(left.widened() * right.permute([*range(last - 1), last, last - 1]).widened(), [last])
+    return None
+
+
 @rule("mm.default", "mm.out", "bmm.default", "bmm.out")
 def _product(out: Emitter, left: Term, right: Term) -> Term:
     if left.dtype is not out.dtype or max(map(hint, (*left.shape, *right.shape))) >= 1 << 31:
         raise Decline
+    if (thin := _as_loops(out, left, right)) is not None:
+        return thin
     if _has_few_rows(out, left, right):
         first, second = out.store(left.widened(), layout.new_dense(torch.float32, left.shape)), right.view
     else:
