@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lockstep.spill import trim_heap
 from lockstep.trace.ir import Backend, Program, Trace
 
 
@@ -64,3 +65,10 @@ def release_memory() -> None:
         memory.free_arenas()
     if workspace := sys.modules.get("lockstep.program.gpu.workspace"):
         workspace.free_workspaces()
+
+
+def tidy() -> None:
+    """Give back the memory that compiling has used."""
+    trim_heap()
+    if jit := sys.modules.get("lockstep.native.jit"):
+        jit.release_pages()

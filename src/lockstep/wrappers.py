@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from lockstep import torch_private
-from lockstep.backends import release_memory
+from lockstep.backends import release_memory, tidy
 from lockstep.budgeted import BudgetedDispatcher
 from lockstep.capture.dispatch import Dispatcher
 from lockstep.capture.expressions import Apply, Attribute, Label
@@ -131,7 +131,7 @@ class ModuleCall:
 
 
 def _new_dispatcher(kind: type[Dispatcher], new_recording: Callable[..., Recording], fullgraph: bool) -> Dispatcher:
-    dispatcher = kind(new_recording, fullgraph, function_modes.set_aside, function_modes.put_back, release_memory)
+    dispatcher = kind(new_recording, fullgraph, function_modes.set_aside, function_modes.put_back, release_memory, tidy)
     for notify in on_new_dispatcher:
         notify(dispatcher)
     return dispatcher

@@ -50,12 +50,13 @@ class CallReport:
         "recorded",
         "segments",
         "tensor_free_breaks",
+        "used_compiler",
     )
 
     def __init__(self, number: int) -> None:
         self.number = number
         self.segments = self.graphs = self.kernels = self.library_calls = 0
-        self.compiled, self.recorded = True, False
+        self.compiled, self.recorded, self.used_compiler = True, False, False
         self.ran: list[Segment] = []  # replayed or recorded, in order
         self.frames: list[Frame] | None = None
         self.breaks: Sequence[BreakInfo] = ()
@@ -86,12 +87,14 @@ class Dispatcher:
         set_aside: Callable[[], None] = lambda: None,
         put_back: Callable[[], None] = lambda: None,
         make_room: Callable[[], None] = lambda: None,
+        tidy: Callable[[], None] = lambda: None,
     ) -> None:
         """`set_aside` hides what would intercept Lockstep's own calls, and `put_back` restores it for native code.
 
-        `make_room` frees the memory that programs keep between calls, since a recording needs eager's.
+        `make_room` frees the memory that programs keep between calls, since a recording needs eager's. `tidy` frees
+        what compiling has left behind.
         """
-        self.set_aside, self.put_back, self.make_room = set_aside, put_back, make_room
+        self.set_aside, self.put_back, self.make_room, self.tidy = set_aside, put_back, make_room, tidy
         self.new_recording = new_recording
         self.fullgraph = fullgraph
         self.calls = self.compiled_calls = self.compilations = self._steps = 0
@@ -167,6 +170,8 @@ class Dispatcher:
                 merge_tensor_free_breaks(call.tensor_free_breaks, self.policy)
                 call.tensor_free_breaks = ()
                 self.journal.report_breaks(call.ran)
+            if call.used_compiler:
+                self.tidy()
         machine.run()
         return machine.outcome()
 
@@ -338,6 +343,7 @@ class Dispatcher:
             self.journal.warn(graph.fallback, "runs the code around this line eagerly")
         elif graph:
             self.compilations += 1
+            call.used_compiler = True
             times = f"recording {segment.recording_seconds:.2f} s, backend {compiled - started:.2f} s"
             times += f", guards {time.perf_counter() - compiled:.2f} s"
             self.journal.note(f"call {call.number}: compiled the graph at {segment.start} ({segment.reason}): {times}")

@@ -20,6 +20,7 @@ from lockstep import progress, store
 from lockstep.native import symbols
 from lockstep.native.fork import llvm_lock
 from lockstep.native.ir import Module
+from lockstep.spill import unmap_code
 
 _OWN_SOURCE = Path(__file__).read_text(encoding="utf-8")
 _WORTH_A_THREAD = 1 << 15  # characters of IR
@@ -173,3 +174,8 @@ class Library:
         for name in self._exports:
             builder.export_symbol(name)
         return builder.link(_engine(), f"lockstep{next(_library_numbers)}")
+
+
+def release_pages() -> None:
+    """Compiling leaves some 75 MB of LLVM's library in the process, and running needs none of it."""
+    unmap_code(llvm.ffi.lib._handle)

@@ -26,6 +26,7 @@ from lockstep.lower.interface import ANCHOR, Result, with_spent_history
 from lockstep.lower.lowering import Lowered
 from lockstep.lower.pairs import viewed
 from lockstep.lower.pending import PendingBackward, PendingForward, Spent
+from lockstep.native import jit
 from lockstep.passes import partition
 from lockstep.passes.channels_last import channels_last, channels_last_in_forward
 from lockstep.program.python_nodes import PythonPiece
@@ -118,7 +119,9 @@ class _Differentiable:
         self.forward = self.compile(_returning(replace(lowered, graph=graph, signature=self.signature), extras, as_is))
 
     def compile(self, lowered: Lowered) -> Program:
-        return self.compiler(replace(lowered, budget=self.budget, saved_bytes=self.saved_bytes))
+        program = self.compiler(replace(lowered, budget=self.budget, saved_bytes=self.saved_bytes))
+        jit.release_pages()  # a backward is compiled outside any compiled call
+        return program
 
     def lay_out(self, backward: Graph) -> Graph:
         return backward if self.moved is None else channels_last(backward, self.moved)
