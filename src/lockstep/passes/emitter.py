@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
 from math import inf, isqrt, prod
 from typing import NamedTuple
 
@@ -13,12 +14,13 @@ from lockstep.graph import layout, loops
 from lockstep.graph.ir import Failure, Node, Op, Value, View
 from lockstep.graph.loops import STORE, Apply, Assert, Expr, Loop, ReduceColumns, ReduceRows, Scatter
 from lockstep.graph.sizes import Size, hint, upper_bound
-from lockstep.passes.terms import Decline, Term, constant, gather, where
+from lockstep.passes.terms import Decline, Term, apply, constant, gather, where
 
 # A reduction is cut into parts so that threads can share it. The cuts depend on sizes alone, never on the machine.
 _LONG_ROW = 1 << 15
 _PART_OF_ROW = 1 << 11
 _MOST_BAND_ROWS = 512  # this also bounds the rounding error of a running sum
+_SHORT_ROW, _WORTH_UNROLLING = 8, 1 << 14  # elements of a row, and of all the rows
 
 
 class Abilities(NamedTuple):
@@ -154,11 +156,28 @@ class Emitter:
                 return term.to(dtype)
             start = max((place + 1 for place, dim in enumerate(live[:stop]) if dim not in reduced), default=0)
             sizes = [term.shape[dim] for dim in live]
+            if stop == len(live) and self._is_short(sizes[-1], term.numel):
+                term = self._unrolled(combine, term, live[-1], order)
+                continue
             value = self._reduce_run(
                 combine, term.walk(order), prod(sizes[:start]), sizes[start:stop], prod(sizes[stop:])
             )
             shape = tuple(1 if dim in live[start:stop] else size for dim, size in enumerate(term.shape))
             term = Term.of(View(value, shape, layout.dense_strides(shape, order)))
+
+    def _is_short(self, row: int, numel: int) -> bool:
+        return self.abilities.products and type(row) is int and row <= _SHORT_ROW and hint(numel) >= _WORTH_UNROLLING
+
+    def _unrolled(self, combine: str, term: Term, dim: int, order: Sequence[int]) -> Term:
+        """A row that can't fill a vector is combined an element at a time, so that vectors run across the rows."""
+        shape = (*term.shape[:dim], 1, *term.shape[dim + 1 :])
+
+        def element(at: int, view: View) -> View:
+            return view._replace(shape=shape, offset=view.offset + at * view.strides[dim])
+
+        parts = (term.restride(shape, partial(element, at)).widened() for at in range(term.shape[dim]))
+        total = reduce(partial(apply, combine), parts)
+        return Term.of(self.store(total, layout.new_dense(term.dtype, shape, order)))
 
     def _reduce_run(self, combine: str, body: Expr, outer: int, run: Sequence[int], width: int) -> Value:
         """Reduce the middle of a space of `outer` x `run` x `width`."""
