@@ -106,7 +106,7 @@ def test_a_shallow_or_one_column_product_is_one_kernel_with_its_activation(depth
         agree(lambda *operands: F.linear(*operands).relu(), x, weight, bias)
     assert not nodes_of(graphs, Matmul)
     assert len(graphs[0].nodes) == 1 + (depth == 4)  # the weight is transposed first
-    agree(with_backward(F.linear), *(each.requires_grad_() for each in (x, weight, bias)))
+    agree(with_backward(F.linear), *(each.requires_grad_() for each in (x, weight, bias)), library_calls=None)
 
 
 def test_a_batch_of_tiny_products_is_a_loop():

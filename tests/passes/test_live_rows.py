@@ -105,7 +105,7 @@ def test_skipping_reaches_back_to_where_tokens_last_mix(head, norm, width):
         return loss.detach()
 
     labels = arguments(0.7)[-1]
-    count = live_products(step, Encoder(NORMS[norm], width), torch.randn(2, ROWS // 2, width), labels, batch=2)
+    count = live_products(step, Encoder(NORMS[norm], width), torch.randn(5, ROWS // 5, width), labels, batch=5)
     assert count == 9
 
 
@@ -139,7 +139,7 @@ def test_a_label_out_of_range_raises_eagers_error():
 def test_many_logits_are_never_in_memory_together(share_ignored):
     rows, classes = 1700, 8200
     labels = torch.randint(0, classes, (rows,)).masked_fill(torch.rand(rows) < share_ignored, -100)
-    floats = torch.randn(2, rows // 2, 4), torch.randn(classes, 4), torch.randn(classes)
+    floats = torch.randn(2, rows // 2, 5), torch.randn(classes, 5), torch.randn(classes)
     step = step_with(lambda h, w, b, y: [loss_of(F.linear(h, w, b), y, reduction="sum") / rows])
     with programs() as graphs:
         agree(step, *(tensor.requires_grad_() for tensor in floats), labels, library_calls=3 * 4)

@@ -10,7 +10,7 @@ def test_a_tied_embedding_adds_its_rows_to_the_dense_gradient():
     def untied(table, other, ids):
         return F.linear(F.embedding(ids, table), other)
 
-    table, ids = torch.randn(50, 8, requires_grad=True), torch.tensor([3, 7, 3, 49])
+    table, ids = torch.randn(50, 8, requires_grad=True), torch.tensor([3, 7, 3, 49, 0])
     with_zeros = agree(with_backward(untied), table, table.detach().clone().requires_grad_(), ids, library_calls=3)
     agree(with_backward(tied), table, ids, kernels=with_zeros.kernels - 1, library_calls=3)
 

@@ -23,7 +23,7 @@ from lockstep.kernels.cpu.schedule import BLOCK, COLUMNS, Schedule, Varies
 from lockstep.native.ir import I32, I64, PTR, VOID, Module, Reg, Type, Variable
 from lockstep.native.scratch import Scratch
 
-_LONGEST_FLOAT32_SUM = 1 << 16  # longer rows, and those whose length varies, are summed in float64
+_LONGEST_FLOAT32_SUM = 256  # terms in a lane. Longer rows, and those whose length varies, are summed in float64
 _MOST_ON_STACK = 1 << 11  # elements of scratch rows
 
 
@@ -288,7 +288,7 @@ class _Total:
     def __init__(self, writer: _Writer, reduction: Instruction) -> None:
         self.combine, self.dtype = reduction.detail, reduction.dtype
         width = writer.kernel.width
-        long_sum = self.combine == "add" and (type(width) is Size or width > _LONGEST_FLOAT32_SUM)
+        long_sum = self.combine == "add" and (type(width) is Size or width > _LONGEST_FLOAT32_SUM * writer.main_lanes)
         self.held = torch.float64 if long_sum and self.dtype is torch.float32 else self.dtype
         self.lanes = writer.main_lanes
         self.empty = elements.identity(self.combine, self.held)
