@@ -139,6 +139,23 @@ def test_maths_falls_back_to_the_c_library(hide):
     agree(lambda x: (x.cos() * 1.25, x.double().exp() * 1.25, x.abs().log1p()), torch.linspace(-4, 4, 37))
 
 
+def test_neons_tile_rounds_a_convolution_as_little_as_eager_does_without_onednn(monkeypatch):
+    jit.host()  # which must first see the real processor
+    for name, value in {"is_arm": True, "vector_bits": 128, "vector_registers": 32}.items():
+        monkeypatch.setattr(jit.Target, name, value)
+    torch.manual_seed(0)
+    x, weight, grad = torch.randn(4, 128, 16, 18).relu(), torch.randn(32, 128, 3, 3), torch.randn(4, 32, 16, 18)
+
+    def gradient(x, weight, grad):
+        return torch.autograd.grad(F.conv2d(x, weight, padding=1), weight, grad)[0]
+
+    compiled, args = lockstep.compile(gradient), (x, weight.requires_grad_(), grad)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        exact, eager = gradient(*(each.double() for each in args)), gradient(*args)
+        ours = [compiled(*args) for _ in range(2)][-1]
+    assert lockstep.stats(compiled).compiled and (ours - exact).norm() < 2 * (eager - exact).norm()
+
+
 def test_a_few_long_sums_are_taken_in_short_blocks(monkeypatch):
     monkeypatch.setattr(blas, "suits", lambda node: False)
     torch.manual_seed(0)

@@ -15,8 +15,10 @@ from lockstep.native.scratch import Scratch
 
 _BLOCK_BYTES = 1 << 18
 _DEPTH_BYTES = 1280
+_NEON_DEPTH_BYTES = 512  # on ARM eager sums a convolution's gradient an image at a time, so it rounds less
 # Eager takes a few long sums as dot products, each in many parts. Short blocks round as little, and cost little there.
 _FEW_RESULTS, _SHORT_DEPTH = 64, 48
+_NARROWEST_SUMS = 16  # columns. Fewer get the short blocks, even where vectors are narrow enough for `thin`
 _MOST_COLUMNS = 1024
 _STRIP = 48
 _LEAD = 3  # strips, during which the next block of the right operand is fetched
@@ -55,7 +57,8 @@ class _Block:
         self.tiling, self.element = tiling, tiling.element
         self.arguments, self.matrices = f.parameters[0], f.parameters[1:4]
         itemsize = tiling.element.bits // 8
-        most_words, self.room = _DEPTH_BYTES // itemsize, _BLOCK_BYTES // itemsize
+        depth_bytes = _NEON_DEPTH_BYTES if tiling.by_lane else _DEPTH_BYTES
+        most_words, self.room = depth_bytes // itemsize, _BLOCK_BYTES // itemsize
         self.most_depth = most_words * tiling.pairing
         scratch = Scratch(f, inner=True)
         self.left_panels = scratch.take(tiling.element, _STRIP // tiling.rows * tiling.row_pitch * most_words)
@@ -191,7 +194,8 @@ class _Block:
             is_deep = depth >= rows * rows  # or adding up each result's lanes costs more than packing does
             with f.when(by_columns := left_step.test("eq", 1) & right_step.test("eq", 1) & is_deep):
                 multiply("dots", right_column, end_column - first_column)
-            with f.when(~by_columns & right_column.test("eq", 1) & out_column.test("eq", 1)):
+            is_wide = arguments.load(I64, COLUMNS) >= _NARROWEST_SUMS
+            with f.when(~by_columns & is_wide & right_column.test("eq", 1) & out_column.test("eq", 1)):
                 multiply("sums", right_step, (end_column - first_column) & -tiling.columns)
         return rest.get()
 
