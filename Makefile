@@ -9,6 +9,17 @@ ON_TRITON := tests/fuse/test_fusion.py tests/fuse/test_random_programs.py \
 	tests/program/test_runtime.py::test_threads_do_not_share_scratch_memory \
 	$(foreach each,special_values families layouts optimizer_kernels failures complex,tests/operators/test_$(each).py)
 
+# Under the emulator a test can't start a second Python.
+IS_ARM := $(filter aarch64 arm64,$(shell uname -m))
+ARM_TESTS = OMP_WAIT_POLICY=passive $(if $(IS_ARM),$(BIN)/python,$(PYTHON) tests/sweeps/on_arm.py) -m pytest -p sweeps.arm
+ON_ARM := tests/sweeps/arm.py tests/native tests/kernels --ignore=tests/kernels/test_arm.py \
+	tests/capture/test_guard_table.py tests/program/test_cores.py \
+	--deselect=tests/program/test_cores.py::test_the_prediction_runs \
+	$(foreach each,special_values rounding families layouts failures attention convolutions recurrent \
+		optimizer_kernels mixed_precision,tests/operators/test_$(each).py)
+AS_MACH_O := tests/sweeps/arm.py tests/native tests/operators/test_special_values.py::test_unary \
+	tests/operators/test_recurrent.py::test_the_smallest_inputs
+
 # These take 20 seconds or more each on a slow machine, so `make sweep-long` runs them and `make test` does not.
 # Make splits the list at spaces, so no name may have one.
 LONG := $(foreach each,3.12 3.13,'tests/capture/test_language.py::test_other_python[$(each)]') \
@@ -29,7 +40,7 @@ LONG := $(foreach each,3.12 3.13,'tests/capture/test_language.py::test_other_pyt
 	tests/ranks/test_converge.py::test_two_ranks_reach_one_verdict_and_write_one_report \
 	tests/tools/test_bench.py::test_figures_are_recorded_and_then_each_planted_fault_is_caught
 
-.PHONY: demo test gate sweep-long sweep-operators sweep-models sweep-large sweep-triton sweep-versions gpu $(GPU_PARTS)
+.PHONY: demo test gate sweep-long sweep-operators sweep-models sweep-large sweep-triton sweep-versions sweep-arm gpu $(GPU_PARTS)
 
 demo: .venv/demo-installed
 	$(BIN)/lockstep converge --steps 300 --out runs/demo
@@ -65,6 +76,10 @@ sweep-versions: | $(BIN)/python
 sweep-triton: .venv/test-installed
 	PYTHONPATH=tests $(BIN)/pytest -p gpu.fake_cuda -m gpu tests/gpu
 	PYTHONPATH=tests $(BIN)/pytest -p gpu.on_triton $(ON_TRITON) $(SWEEP_FLAGS)
+
+sweep-arm: $(if $(IS_ARM),.venv/test-installed)
+	$(ARM_TESTS) $(if $(IS_ARM),,--cases 2) $(ON_ARM) $(SWEEP_FLAGS)
+	$(ARM_TESTS) --mach-o $(AS_MACH_O) $(SWEEP_FLAGS)
 
 gpu:
 	$(MAKE) --keep-going $(GPU_PARTS)
