@@ -14,7 +14,11 @@ concurrency:
 
 jobs:
   test:
-    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [ubuntu-latest, ubuntu-24.04-arm, macos-15] # x86-64, ARM, and Apple silicon
+    runs-on: ${{ matrix.system }}
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import resource
+import sys
 import threading
 import time
 
@@ -275,6 +276,7 @@ def test_a_result_is_ordinary_whatever_became_of_earlier_ones(warm, use):
     assert not result.is_shared() and result.resize_(60_000)[:50_000].eq(2).all()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports and limits a process's address space")
 @pytest.mark.filterwarnings("ignore::lockstep.EagerWarning")
 @pytest.mark.parametrize("backend", ["aten", "fuse"])
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -65,7 +66,7 @@ def test_figures_are_recorded_and_then_each_planted_fault_is_caught(tmp_path, mo
     assert (fuse["graphs"], fuse["breaks"], fuse["compiled_share"]) == (1, 0, 1.0)
     assert fuse["speedup_range"][0] <= fuse["speedup"] <= fuse["speedup_range"][1]
     assert None not in (fuse["cold_start_seconds"], fuse["warm_start_seconds"])
-    assert 190 < eager["peak_mb"] < 240
+    assert 190 < eager["peak_mb"] < 240 if sys.platform == "linux" else eager["peak_mb"] is None
     page = (tmp_path / "out/report.html").read_text()
     assert "$a&lt;b&gt;$.py:net" in page and "<b>" not in page
 
@@ -74,7 +75,7 @@ def test_figures_are_recorded_and_then_each_planted_fault_is_caught(tmp_path, mo
     assert code == 1
     assert [row["status"] for row in result["rows"]] == ["ok", "ok", "fell back", "crashed"]
     problems = "\n".join(result["problems"])
-    assert f"{model}, lockstep:fuse: memory compression is" in problems
+    assert (f"{model}, lockstep:fuse: memory compression is" in problems) == (sys.platform == "linux")
     assert f"{model}, lockstep:aten: fell back: only 0% of its ops ran compiled" in problems
     assert f"{model}, lockstep:eager: crashed: ended by SIGABRT" in problems
 

@@ -12,7 +12,8 @@ from lockstep.graph.ir import CPU
 from lockstep.graph.layout import span
 
 _WORTH_MAPPING = 1 << 24  # bytes
-_MAP_NORESERVE = 0x4000  # Python names it only from 3.13
+# Python names it only from 3.13. macOS reserves nothing in any case, and has another use for this bit.
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -32,7 +33,7 @@ def _mapped(
 ) -> torch.Tensor | None:
     """New pages read as zeros, and take up memory only once they are written."""
     size = span(shape, strides) * dtype.itemsize
-    if size < _WORTH_MAPPING or device != CPU or sys.platform != "linux":
+    if size < _WORTH_MAPPING or device != CPU or sys.platform not in ("linux", "darwin"):
         return None
     with torch_private.without_dispatch_modes():  # lowering's recorder may be active, and would refuse `set_`
         pages = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE), dtype=dtype)

@@ -102,6 +102,7 @@ def _versions() -> dict[str, str]:
 
 
 def _cpu_name() -> str:
+    """PyTorch shortens an x86 processor's name. On ARM and on macOS it is the only source."""
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return named[1] if named else platform.processor() or platform.machine()
+    return named[1] if named else torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
