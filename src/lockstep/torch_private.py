@@ -605,6 +605,19 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+class _Identity(torch.autograd.Function):
+    forward = staticmethod(lambda value: value)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+
+@cache
+def apply_takes_keywords() -> bool:
+    """In PyTorch 2.11, a custom Function's `apply` raises if it is given any."""
+    with contextlib.suppress(TypeError), torch._C._DisableFuncTorch():
+        return _Identity.apply(value=True)
+    return False
+
+
 def function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 

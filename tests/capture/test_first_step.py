@@ -1,6 +1,8 @@
 """The recording of a first training step serves the later ones."""
 
 import copy
+import inspect
+import textwrap
 import types
 import warnings
 
@@ -240,7 +242,10 @@ def test_a_scheduler_that_fails_the_start_up_check_is_recorded_twice(monkeypatch
 def test_the_start_up_check_notices_a_scheduler_step_that_does_something_else():
     step = schedulers.LRScheduler.step
     code = step.__code__
-    by_twos = code.replace(co_consts=tuple(2 if each == 1 else each for each in code.co_consts))
+    twos = {}
+    exec(textwrap.dedent(inspect.getsource(step)).replace("count += 1", "count += 2"), step.__globals__, twos)
+    by_twos = twos["step"].__code__
+    assert by_twos.co_names == code.co_names
     other_update = code.replace(co_names=(*code.co_names[:-1], "update"))
     assert torch_private.only_counts_and_updates(step)
     for changed in (by_twos, other_update):

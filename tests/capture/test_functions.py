@@ -1,10 +1,15 @@
 """Custom autograd Functions."""
 
+import warnings
+
 import pytest
 import torch
 from capture.backward_harness import compare_training, mlp, places, sizes, training
 from capture.harness import compare
 from torch.autograd import Function
+
+import lockstep
+from lockstep import torch_private
 
 
 class StraightThrough(Function):
@@ -131,6 +136,11 @@ def using(function):
 @places
 @pytest.mark.parametrize("use", USES)
 def test_forms(use, place, backend):
+    if use == "a keyword" and not torch_private.apply_takes_keywords():
+        for function in (USES[use], lockstep.compile(USES[use], backend=backend)):
+            with pytest.raises(TypeError, match="takes no keyword arguments"), warnings.catch_warnings(action="ignore"):
+                function(torch.ones(2))
+        return
     compare_training(using(USES[use]), backend, place)
 
 

@@ -178,6 +178,7 @@ def scaled_by_a_power(x: Tensor, bits: int):
     return x * 2**bits
 
 
+@needs_torchscript
 def test_a_script_makes_a_float_where_python_makes_an_integer():
     compare(growing(lambda x: scaled_by_a_power(x.to(torch.uint8), 3) + 1), breaks=1, graphs=2)
 
@@ -191,6 +192,7 @@ def activated(x: Tensor):
     return activation(x)
 
 
+@needs_torchscript
 def test_a_script_keeps_the_helper_that_it_was_compiled_with(monkeypatch):
     def other(x):
         return x.tanh()

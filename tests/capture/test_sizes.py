@@ -20,6 +20,7 @@ USES = {
     "results": lambda x: (x.shape, x.t().stride(), x.nbytes, f"{x.shape} by {x.size(0):>3}", x.is_contiguous()),
     "comparisons": lambda x: x + 1 if x.shape == (x * 2).shape and x.is_same_size(-x) and x.size(1) > 3 else x,
     "order": lambda x: (x.shape != x.t().shape, x.shape < (9, 0), x.size() >= (1,), x.shape[:0] in {(): 1}),
+    "keys": lambda x: x * {torch.Size([2]): 3}[x.new_ones(2).shape],
     "libraries": lambda x: F.mse_loss(x, x * 2),
     "limits": lambda x: F.pad(x, (0, max(20 - x.size(1), 0)))[:, : min(x.size(1), 50)],
     "broadcast": lambda x: x.new_ones(torch._C._infer_size(x[:, :1].shape, x[None].shape)),

@@ -25,7 +25,7 @@ from lockstep.capture.interpreter.iterators import ITEMS, KEYS, VALUES
 from lockstep.capture.interpreter.primitives import MISSING
 from lockstep.capture.recording import Recording
 from lockstep.capture.registry import Break
-from lockstep.capture.values import SCALARS, is_constant, is_mutable_class, underlying
+from lockstep.capture.values import SCALARS, TUPLE_LIKE, is_constant, is_mutable_class, underlying
 
 IDENTITY_HASHES: list[Any] = [object.__hash__, enum.Enum.__hash__]
 DICT_VIEWS = {type(getattr(kind(), part)()): part for kind in (dict, OrderedDict) for part in (KEYS, VALUES, ITEMS)}
@@ -57,7 +57,7 @@ def as_key(rec: Recording, key: Any, container: Any = None) -> Any:
             rec.pin(key)
     elif not is_constant(key):
         method = lookup(rec, kind, "__hash__")
-        if method is tuple.__hash__ or method is frozenset.__hash__:
+        if method is tuple.__hash__ or method is frozenset.__hash__ or kind in TUPLE_LIKE:
             for part in items_of(rec, key):
                 as_key(rec, part, container)
         elif isinstance(key, tuple(SCALARS)):

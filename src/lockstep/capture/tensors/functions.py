@@ -98,6 +98,8 @@ def _apply(rec: TensorRecording, _: Any, cls: type, /, *args: Any, **kwargs: Any
     ]
     if "forward" not in own or lookup(rec, cls, "boxed_grads_call") not in (MISSING, False):
         raise Break(f"{cls.__name__} is a custom autograd Function of an unusual form")
+    if kwargs and not torch_private.apply_takes_keywords():
+        raise Break(f"this PyTorch takes no keyword arguments for {cls.__name__}.apply")
     if kwargs or "setup_context" in own:
         args = _positional(rec, cls, args, kwargs, "setup_context" in own)
     methods = {name: functools.partial(prelude.call_method, cls, name) for name in own}

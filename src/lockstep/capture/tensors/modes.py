@@ -7,6 +7,7 @@ that outlives its segment.
 from __future__ import annotations
 
 import contextlib
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -67,16 +68,22 @@ def _set(rec: TensorRecording, setter: Any, *args: Any) -> None:
     rec.thread.current_mode = None
 
 
-rule(*torch_private.CUDNN_SETTINGS.values(), torch_private.get_precision)(_get)
+_with_options = cache(partial)  # settings are told apart by the identity of their getters
+
+
+@rule(*torch_private.CUDNN_SETTINGS.values(), torch_private.get_precision)
+def _get_for_gpu(rec: TensorRecording, getter: Any, *args: Any, **options: Any) -> Any:
+    return _get(rec, _with_options(getter, **pinned(rec, options)) if options else getter, *args)
 
 
 @rule(*torch_private.CUDNN_SETTINGS, torch_private.set_precision)
-def _set_for_gpu(rec: TensorRecording, setter: Any, *args: Any) -> None:
+def _set_for_gpu(rec: TensorRecording, setter: Any, *args: Any, **options: Any) -> None:
     """A process that uses no GPU computes the same under any of these, so they can be set after the program."""
     args = pinned(rec, args)
-    if rec.thread.setting(torch.cuda.is_initialized) or args[:-1] not in ((), ("cuda", "all")):
+    if rec.thread.setting(torch.cuda.is_initialized) or args[:-2] not in ((), ("cuda",)):
         raise Break("it changes a setting that decides how a library computes")
-    rec.thread.setting(torch_private.CUDNN_SETTINGS.get(setter, torch_private.get_precision), *args[:-1])
+    _get_for_gpu(rec, torch_private.CUDNN_SETTINGS.get(setter, torch_private.get_precision), *args[:-1], **options)
+    setter = _with_options(setter, **pinned(rec, options)) if options else setter
     rec.native(setter, *args)
     rec.effects.defer(setter, *args)
 
