@@ -40,6 +40,8 @@ def _on_host(part):
         return torch.device("cpu")
     if not (isinstance(part, torch.Tensor) and part.is_cuda):
         return part
+    if part._is_zerotensor():
+        return torch.zeros(part.shape, dtype=part.dtype)
     part.data_ptr()  # which raises for a stand-in
     place = part.storage_offset(), part.shape, part.stride()
     alias = torch.empty(0, dtype=part.dtype).set_(part.untyped_storage().host, *place)
@@ -77,7 +79,7 @@ def _kernel(op, /, *args, **kwargs):
             raised.append(op)
             raise
         for tensor, alias in zip(given, aliases, strict=True):
-            if (tensor.shape, tensor.stride()) != (alias.shape, alias.stride()):
+            if tensor.shape != alias.shape:  # an `out=` tensor has been resized
                 tensor.data = _on_device(alias)
         originals = dict(zip(map(id, aliases), given, strict=True))
 
@@ -173,7 +175,7 @@ def _replace_kernels():
     operators = [aten.copy_.default, aten.convolution.default, aten.convolution_backward.default]
     for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
         packet, _, overload = name.removeprefix("aten::").partition(".")
-        if name.startswith("aten::") and packet != "set_":
+        if name.startswith("aten::") and packet not in ("set_", "_efficientzerotensor"):  # which touch no memory
             operators.append(getattr(getattr(aten, packet), overload or "default"))
     _kept.append(library := torch.library.Library("aten", "IMPL"))
     with warnings.catch_warnings(action="ignore"):

@@ -57,11 +57,20 @@ def aligned(x, w):
     return F.ctc_loss(scores, labels_of(x)[None, 1:3], lengths + 2, lengths)
 
 
+def recurring_on_the_host(x, w):
+    weight = w.cpu()
+    return torch.rnn_tanh(x.cpu()[:, None], torch.zeros(1, 1, 8), [weight, weight], False, 1, 0.0, True, False, False)[
+        0
+    ].cuda()
+
+
 COMPILED = {
     "a custom Function": lambda x, w: Cube.apply(x @ w),
     "a hook": hooked,
     "a checkpoint": lambda x, w: checkpoint(lambda x: (x @ w).sin(), x, use_reentrant=False),
     "vmap of grad": lambda x, w: torch.vmap(torch.func.grad(lambda row: (row @ w).sin().sum()))(x),
+    "a forward derivative": lambda x, w: torch.func.jvp(lambda x: (x @ w).sin(), (x,), (x.cos(),))[1],
+    "a recurrent layer on the host": recurring_on_the_host,
     "a second derivative": lambda x, w: torch.autograd.grad((x @ w).sin().sum(), w, create_graph=True)[0],
     "complex arithmetic": lambda x, w: (torch.complex(x @ w, x) * torch.polar(x.abs(), x)).abs(),
     "a bag": lambda x, w: F.embedding_bag(labels_of(x)[:4].view(2, 2), w, mode="sum"),

@@ -124,7 +124,8 @@ def test_random_program(place, seed):
     program = Program(seed, exact=seed % 2)
     print(program.source)
     arguments = [each.to(place().device).requires_grad_(not seed % 2) for each in program.arguments.values()]
-    same(program.function() if seed % 2 else with_backward(program.function()), *arguments, library_calls=None)
+    with arguments[0].device:  # for the indices that the program makes
+        same(program.function() if seed % 2 else with_backward(program.function()), *arguments, library_calls=None)
 
 
 def test_sizes_that_vary_need_no_new_code(place, calls):

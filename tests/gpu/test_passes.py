@@ -102,6 +102,12 @@ def stored(program, size):
     return [value for node in program.graph.nodes for value in node.defines if value.size == size]
 
 
+def test_a_scaled_loss_stores_no_gradient_of_its_log_softmax(device, calls):
+    x, labels = torch.randn(3, 200, device=device, requires_grad=True), torch.tensor([5, 0, 199], device=device)
+    agree(with_backward(lambda x, labels: F.cross_entropy(x, labels) / 4), x, labels)
+    assert stored(calls[0][0], 3 * 200) == [view.value for view in calls[0][0].graph.outputs if view.shape]
+
+
 def test_an_activation_is_cast_once_for_all_the_layers_that_save_it(device, calls):
     def three(x, *weights):
         hidden = x.sin()

@@ -96,17 +96,21 @@ def _is_cheap(node: Loop, free_per_row: bool) -> bool:
     steps = {part for part in loops.subexpressions(node.body[0]) if type(part) is Apply or type(part) is Gather}
     lookups = [step for step in steps if type(step) is Gather and _is_in_small_table(step, node.result)]
     steps.difference_update(*map(loops.subexpressions, lookups))
-    if free_per_row:
-        steps = {step for step in steps if not _is_per_row(step)}
+    if free_per_row and any(map(_is_per_row, steps)):  # then what is the same for all rows is free too
+        steps = {step for step in steps if _varying_views(step) and not _is_per_row(step)}
     if len(steps) > _CHEAP_STEPS or any(type(step) is not Apply or step.op not in CHEAP_OPS for step in steps):
         return False
     touched = sum(layout.distinct(view) * view.dtype.itemsize for view in set(node.loads) if view.value is not POSITION)
     return 2 * hint(touched) <= 3 * hint(node.result.nbytes)
 
 
-def _is_per_row(expr: Expr) -> bool:
+def _varying_views(expr: Expr) -> list[View]:
     parts = (part.source if type(part) is Gather else part for part in loops.subexpressions(expr))
-    views = [part for part in parts if type(part) is View and part.shape]
+    return [part for part in parts if type(part) is View and part.shape]
+
+
+def _is_per_row(expr: Expr) -> bool:
+    views = _varying_views(expr)
     return bool(views) and all(view.strides[-1] == 0 and hint(view.shape[-1]) >= _LONG_ROW for view in views)
 
 
