@@ -31,7 +31,7 @@ def two_layers(x, first, second):
 
 
 def weights():
-    return torch.randn(8, 512, requires_grad=True), torch.randn(512, 4, requires_grad=True)
+    return torch.randn(8, 512, requires_grad=True), torch.randn(512, 5, requires_grad=True)
 
 
 def test_the_peak_and_what_is_alive_follow_the_latest_sizes():

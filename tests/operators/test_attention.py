@@ -151,3 +151,10 @@ def test_a_hidden_tile_is_not_read():
     expected = F.scaled_dot_product_attention(query, key, value.nan_to_num(), mask)
     torch.testing.assert_close(found[:, :, :200], expected[:, :, :200])
     assert found[:, :, -1].isnan().all()
+
+
+def test_a_score_may_outweigh_a_moderate_mask():
+    query, key, value = (each.detach() for each in heads(200, 200))
+    query[..., 0], key[..., 0], key[:, :, -1, 0] = 1e6, 0, 1e5
+    bias = torch.full((200, 200), -1e9).triu(1)
+    agree(lambda *tensors: F.scaled_dot_product_attention(*tensors), query, key, value, bias, library_calls=None)

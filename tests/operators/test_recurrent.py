@@ -48,6 +48,7 @@ def test_a_layer_and_direction_is_one_node_each_way(name):
     layer = LAYERS[name]()
     count = layer.num_layers * (1 + layer.bidirectional)
     products = (5 if layer.proj_size else 4) * count
+    products -= 1 + layer.bidirectional  # the first layer has so few inputs that loops multiply them
     with programs() as graphs:
         agree(with_backward(every_result), *arguments(layer, 7, 15), library_calls=products)
     assert len(nodes_of(graphs, Recurrence)) == 2 * count

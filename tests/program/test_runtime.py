@@ -293,13 +293,13 @@ def test_running_out_of_memory_raises_eagers_error_and_is_survived(backend, larg
             used = int(file.read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 30), resource.RLIM_INFINITY))
         with pytest.raises(RuntimeError, match="can't allocate memory"):
-            compiled(torch.ones(200_000, 2), count)
-        compiled(torch.ones(9, 2), count)
+            compiled(torch.ones(200_000, 5), count)
+        compiled(torch.ones(9, 5), count)
         assert count == 2 and lockstep.stats(compiled).compiled
 
-    compiled, weight = lockstep.compile(step, backend=backend), torch.ones(2, 5000)
+    compiled, weight = lockstep.compile(step, backend=backend), torch.ones(5, 5000)
     for rows in (3, 4, 5):
-        compiled(torch.ones(rows, 2), torch.zeros(()))
+        compiled(torch.ones(rows, 5), torch.zeros(()))
     assert succeeds_in_a_child(job)
 
 

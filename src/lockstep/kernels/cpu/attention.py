@@ -41,7 +41,7 @@ _PITCH = (
 )  # room for a vector past the end, and so that a tile's rows don't all fall in the same cache sets
 _TILE = _TILE_ROWS * _PITCH
 _WORK_PER_THREAD = 1 << 17
-_HIDES, _SHOWS = -1e9, -1e8  # biases. A key at or below the first has no weight beside one above the second
+_HIDES, _SHOWS = -1e30, -1e20  # biases. A key at or below the first has no weight beside one above the second
 
 
 def describe(node: Attention, product: int) -> tuple[list[int], list[View | None], list[int]]:
