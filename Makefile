@@ -7,6 +7,8 @@ GPU_OUT ?= runs/gpu
 ON_TRITON := tests/fuse/test_fusion.py tests/fuse/test_random_programs.py \
 	tests/program/test_differentiable.py::test_random_program \
 	tests/program/test_runtime.py::test_threads_do_not_share_scratch_memory \
+	tests/capture/test_later_backward.py tests/capture/test_decoding.py::test_a_step_is_compiled_for_all_lengths \
+	tests/capture/test_sparse.py::test_optimizers_take_sparse_gradients tests/operators/test_recurrent.py::test_length_and_batch_vary \
 	$(foreach each,special_values families layouts optimizer_kernels failures complex,tests/operators/test_$(each).py)
 
 # Under the emulator a test can't start a second Python.

@@ -256,8 +256,15 @@ class _Writer:
         return self.code.let(" + ".join([self.buffers[each.buffer], *offset, *shift]))
 
     def _value(self, number: int) -> str:
-        if number not in self.values:
-            self.values[number] = self._compute(number)
+        """Operands come first, from left to right. A chain of them may be longer than Python's stack."""
+        waiting = [] if number in self.values else [number]
+        while waiting:
+            missing = next((each for each in self.body[waiting[-1]].args if each not in self.values), None)
+            if missing is None:
+                ready = waiting.pop()
+                self.values[ready] = self._compute(ready)
+            else:
+                waiting.append(missing)
         return self.values[number]
 
     def _compute(self, number: int) -> str:
