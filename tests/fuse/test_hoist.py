@@ -31,7 +31,7 @@ def training(kind, clip=False):
 )
 def test_a_gradient_is_freed_at_once_unless_a_clip_needs_them_all(kind, clip):
     (eager, step), (model, other) = training(kind, clip), training(kind, clip)
-    compiled, x, labels = lockstep.compile(other), torch.randn(4, WIDTH), torch.arange(4)
+    compiled, x, labels = lockstep.compile(other), torch.randn(5, WIDTH), torch.arange(5)
     with programs() as graphs:
         for each in (step, compiled) * 4:
             each(x, labels)
