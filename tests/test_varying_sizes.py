@@ -139,7 +139,7 @@ def test_shapes_share_a_table_until_the_logits_need_more_chunks(monkeypatch, thr
     links = mock.Mock(wraps=native.Linked)
     monkeypatch.setattr(native, "Linked", links)
 
-    head = torch.nn.Linear(4, 8200)
+    head = torch.nn.Linear(5, 8200)
 
     def step(hidden, labels):
         loss = F.cross_entropy(head(hidden.tanh()), labels)
@@ -148,7 +148,7 @@ def test_shapes_share_a_table_until_the_logits_need_more_chunks(monkeypatch, thr
     compiled = lockstep.compile(step, dynamic=True)
     for number, rows in enumerate((1024, 1024, 7, 1023, 1025, 40, 1400, 1536, 1537, 1025)):
         labels = torch.randint(0, 8200, (rows,)).masked_fill(torch.arange(rows) % 5 == 1, -100)
-        args = torch.randn(rows, 4, requires_grad=True), labels
+        args = torch.randn(rows, 5, requires_grad=True), labels
         torch.testing.assert_close(compiled(*args), step(*args))
         assert lockstep.stats(compiled).compiled == (number > 0)
     assert lockstep.stats(compiled).compilations == 1

@@ -127,7 +127,13 @@ LAYOUTS = {
 def test_products_take_any_layout(through, dtype, monkeypatch):
     monkeypatch.setattr(blas, "suits", lambda node: through == "blas")
     torch.manual_seed(0)
-    for batch, rows, depth, columns in [((), 5, 7, 3), ((), 1, 7, 1), ((), 4, 1, 6), ((), 1, 5, 2), ((20,), 33, 40, 35)]:
+    for batch, rows, depth, columns in [
+        ((), 5, 7, 3),
+        ((), 1, 7, 1),
+        ((), 4, 1, 6),
+        ((), 1, 5, 2),
+        ((20,), 33, 40, 35),
+    ]:
         left, right = torch.randn(*batch, rows, depth, dtype=dtype), torch.randn(*batch, depth, columns, dtype=dtype)
         pairs = [(one(left), other(right)) for one in LAYOUTS.values() for other in LAYOUTS.values()]
         product = torch.bmm if batch else torch.mm
