@@ -23,7 +23,7 @@ _MOST_COLUMNS = 1024
 _STRIP = 48
 _LEAD = 3  # strips, during which the next block of the right operand is fetched
 _CACHED = 1 << 16  # elements of an operand that is likely to be in the cache already
-_WAYS, _WAY_BYTES = 8, 4096  # of the smallest first-level caches
+_WAY_BYTES = 4096  # rows so far apart compete for one set of the first-level cache
 _CHUNK = 16  # steps of depth that are packed across a whole block, where each is a row in memory
 _NEAR = 1 << 15  # elements from the first step of depth to the last
 
@@ -131,14 +131,13 @@ class _Block:
         self._pack_right(self._table(DEPTH, RIGHT, start, depth))
 
     def _left_kind(self) -> Reg:
-        """Steps that lie far apart would not stay in the cache, nor would too many rows in one of its sets."""
+        """Steps that lie far apart would not stay in the cache, nor would rows that all fall in one of its sets."""
         f, steps, axis = self.f, self.left_steps, axis_of(self.arguments, DEPTH)
         span = steps.load(I64, (self.depth - 1).intrinsic("smax", 0)) - steps.load(I64)
         dims, size, stride = (axis.load(I64, word) for word in (0, 1, 2 + LEFT))
         suits = (stride.test("eq", 1) & (size >= panels.UNROLL)) | (span < _NEAR)
-        if self.tiling.rows >= _WAYS:
-            pitch = axis_of(self.arguments, ROWS).load(I64, 2 + LEFT) * (self.element.bits // 8)
-            suits &= (pitch & (_WAY_BYTES - 1)).test("ne", 0)
+        pitch = axis_of(self.arguments, ROWS).load(I64, 2 + LEFT) * (self.element.bits // 8)
+        suits &= (pitch & (_WAY_BYTES - 1)).test("ne", 0)
         in_runs = stride.test("eq", 1) & (dims.test("eq", 1) | (size & (panels.UNROLL - 1)).test("eq", 0))
         return suits.select(in_runs.select(f.constant(Left.RUNS), Left.STEPS), Left.PANEL)
 

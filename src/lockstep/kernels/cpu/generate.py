@@ -20,10 +20,10 @@ from lockstep.graph.sizes import Size
 from lockstep.kernels.cpu import elements
 from lockstep.kernels.cpu.elements import IN_MEMORY, IN_REGISTERS
 from lockstep.kernels.cpu.schedule import BLOCK, COLUMNS, Schedule, Varies
-from lockstep.native.ir import I32, I64, PTR, VOID, Module, Reg, Type, Variable
+from lockstep.native.ir import F32, F64, I32, I64, PTR, VOID, Module, Reg, Type, Variable
 from lockstep.native.scratch import Scratch
 
-_LONGEST_FLOAT32_SUM = 256  # terms in a lane. Longer rows, and those whose length varies, are summed in float64
+_LONGEST_FLOAT32_SUM = 128  # terms in a lane. A sum that may be longer moves to float64 at such intervals
 _MOST_ON_STACK = 1 << 11  # elements of scratch rows
 
 
@@ -286,20 +286,27 @@ class _Total:
     """A reduction over a row, kept as a vector of partial results until the row ends."""
 
     def __init__(self, writer: _Writer, reduction: Instruction) -> None:
-        self.combine, self.dtype = reduction.detail, reduction.dtype
-        width = writer.kernel.width
-        long_sum = self.combine == "add" and (type(width) is Size or width > _LONGEST_FLOAT32_SUM * writer.main_lanes)
-        self.held = torch.float64 if long_sum and self.dtype is torch.float32 else self.dtype
-        self.lanes = writer.main_lanes
-        self.empty = elements.identity(self.combine, self.held)
-        self.partial = Variable(writer.f.constant(self.empty, IN_REGISTERS[self.held].times(self.lanes)))
+        self.writer, self.combine, self.dtype = writer, reduction.detail, reduction.dtype
+        self.lanes, width = writer.main_lanes, writer.kernel.width
+        self.empty = elements.identity(self.combine, self.dtype)
+        self.partial = Variable(writer.f.constant(self.empty, IN_REGISTERS[self.dtype].times(self.lanes)))
+        is_long = type(width) is Size or width > _LONGEST_FLOAT32_SUM * self.lanes
+        is_sum = self.combine == "add" and self.dtype is torch.float32
+        self.wide = Variable(writer.f.constant(0, F64.times(self.lanes))) if is_long and is_sum else None
 
     def include(self, value: Reg) -> None:
-        value, given = elements.cast(value, self.dtype, self.held), value.type.lanes
+        f, given = value.function, value.type.lanes
+        if self.wide:
+            with f.when((self.writer.inner_indices[-1] & (_LONGEST_FLOAT32_SUM * self.lanes - 1)).test("eq", 0)):
+                self.wide.set(self.wide.get() + self.partial.get().cast("fpext", F64))
+                self.partial.set(self.partial.get().like(0))
         if given < self.lanes:
-            padding = [value.function.constant(self.empty, value.type.times(1))] * (self.lanes - given)
-            value = value.function.vector([*map(value.lane, range(given)), *padding])
-        self.partial.set(elements.operate(self.combine, (self.partial.get(), value), self.held))
+            padding = [f.constant(self.empty, value.type.times(1))] * (self.lanes - given)
+            value = f.vector([*map(value.lane, range(given)), *padding])
+        self.partial.set(elements.operate(self.combine, (self.partial.get(), value), self.dtype))
 
     def result(self) -> Reg:
-        return elements.cast(elements.combine_lanes(self.combine, self.partial.get(), self.held), self.held, self.dtype)
+        if self.wide is None:
+            return elements.combine_lanes(self.combine, self.partial.get(), self.dtype)
+        total = self.wide.get() + self.partial.get().cast("fpext", F64)
+        return elements.combine_lanes("add", total, torch.float64).cast("fptrunc", F32)
