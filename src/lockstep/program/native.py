@@ -250,14 +250,18 @@ class NativeProgram:
         """Each node with its true sizes, and the stage that runs it. The caller has to run that before it goes on."""
         code, binding, values = self._code, self._code.complete(self._binding), dict[Value, Value]()
         (call.places,) = code.template(self.graph.nodes).at(binding, values)
+        ready: list[tuple[Node, _Stage]] = []  # in advance, or the threads would fall asleep between launches
         for node in self.graph.nodes:
             if isinstance(node, Measure):
+                yield from ready
+                ready = []
                 self._measure(call, node)
                 binding = binding.with_symbols({name: call.measured[name] for name in node.names})
             else:
                 sized, stage = (Template(part, (Kernel, Location)) for part in (node, code.split([node])[0]))
-                ready = _prepared(stage.at(binding, values), call.places)
-                yield sized.at(binding, None if self._patches else values), ready
+                prepared = _prepared(stage.at(binding, values), call.places)
+                ready.append((sized.at(binding, None if self._patches else values), prepared))
+        yield from ready
 
     def _profile(self, call: _Call) -> None:
         """Run a node at a time, each in a profiler range of its name."""

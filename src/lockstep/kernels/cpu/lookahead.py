@@ -6,14 +6,13 @@ too, so the cache lines are listed first, and each round of a tile's inner loop 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from lockstep.native.ir import I64, PTR, Reg, Type, Variable
 from lockstep.native.scratch import Scratch
 
-# A list's words. The place in it, and the pace that is added to that in each round, have bits of fraction.
-_PLACE, _PACE, _COUNT, _LINES = range(4)
+# A list's words. The lines that are due, and the pace that is added to those in each round, have bits of fraction.
+_DONE, _DUE, _PACE, _COUNT, _LINES = range(5)
 _FRACTION = 16
 _MOST_LINES = 8192
 _OVERRUN = 128  # more than a tile's rounds, since only its start looks for the end of the list
@@ -45,15 +44,16 @@ class Lookahead:
         self.words.store(pace.intrinsic("smin", 1 << _FRACTION), _PACE)
 
 
-@contextmanager
-def fetching(words: Reg) -> Iterator[Callable[[], None]]:
-    """In a tile. Yields what each round calls."""
-    place = Variable(words.load(I64, _PLACE))
-    pace = ((place.get() >> _FRACTION) < words.load(I64, _COUNT)).select(words.load(I64, _PACE), 0)
+def fetcher(words: Reg, rounds: Reg) -> Callable[[], None]:
+    """What each round of a tile calls. The tile goes on through the list if a fetch is due, and otherwise stays put."""
+    done, due = words.load(I64, _DONE), words.load(I64, _DUE)
+    stride = ((done < words.load(I64, _COUNT)) & (done <= due >> _FRACTION)).cast("zext", I64)
+    words.store(done + rounds * stride, _DONE)
+    words.store(due + rounds * words.load(I64, _PACE), _DUE)
+    place = Variable(words.at(PTR, done * stride + _LINES))
 
     def fetch() -> None:
-        words.function.prefetch(words.load(PTR, (place.get() >> _FRACTION) + _LINES), locality=2)
-        place.set(place.get() + pace)
+        words.function.prefetch(place.get().load(PTR), locality=2)
+        place.set(place.get().at(PTR, stride))
 
-    yield fetch
-    words.store(place.get(), _PLACE)
+    return fetch

@@ -238,7 +238,8 @@ def write_tile(module: Module, name: str, tiling: Tiling, vectors: int, kind: Le
             for column, total in zip(loaded, totals, strict=True):
                 total.set(multiplied(factor.splat(lanes), column, total.get()))
 
-    with lookahead.fetching(ahead) as fetch, f.loop(0, depth & -UNROLL, UNROLL) as step:
+    fetch = lookahead.fetcher(ahead, depth / UNROLL)
+    with f.loop(0, depth & -UNROLL, UNROLL) as step:
         fetch()
         for later in range(UNROLL):
             multiply(step, later)
