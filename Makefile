@@ -14,11 +14,10 @@ ON_TRITON := tests/fuse/test_fusion.py tests/fuse/test_random_programs.py \
 # Under the emulator a test can't start a second Python.
 IS_ARM := $(filter aarch64 arm64,$(shell uname -m))
 ARM_TESTS = OMP_WAIT_POLICY=passive $(if $(IS_ARM),$(BIN)/python,$(PYTHON) tests/sweeps/on_arm.py) -m pytest -p sweeps.arm
-ON_ARM := tests/sweeps/arm.py tests/native tests/kernels --ignore=tests/kernels/test_arm.py \
-	tests/capture/test_guard_table.py tests/program/test_cores.py \
-	--deselect=tests/program/test_cores.py::test_the_prediction_runs \
-	$(foreach each,special_values rounding families layouts failures attention convolutions recurrent \
-		optimizer_kernels mixed_precision,tests/operators/test_$(each).py)
+ON_ARM := tests/sweeps/arm.py tests/native tests/capture/test_guard_table.py tests/program/test_cores.py \
+	$(foreach each,recurrent optimizer_kernels mixed_precision convolutions attention special_values rounding \
+		families layouts failures,tests/operators/test_$(each).py) tests/kernels \
+	--ignore=tests/kernels/test_arm.py --deselect=tests/program/test_cores.py::test_the_prediction_runs
 AS_MACH_O := tests/sweeps/arm.py tests/native tests/operators/test_special_values.py::test_unary \
 	tests/operators/test_recurrent.py::test_the_smallest_inputs
 
@@ -80,8 +79,8 @@ sweep-triton: .venv/test-installed
 	PYTHONPATH=tests $(BIN)/pytest -p gpu.on_triton $(ON_TRITON) $(SWEEP_FLAGS)
 
 sweep-arm: $(if $(IS_ARM),.venv/test-installed)
-	$(ARM_TESTS) $(if $(IS_ARM),,--cases 2) $(ON_ARM) $(SWEEP_FLAGS)
 	$(ARM_TESTS) --mach-o $(AS_MACH_O) $(SWEEP_FLAGS)
+	$(ARM_TESTS) $(if $(IS_ARM),,--cases 2) $(ON_ARM) $(SWEEP_FLAGS)
 
 gpu:
 	$(MAKE) --keep-going $(GPU_PARTS)

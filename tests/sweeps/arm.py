@@ -9,7 +9,7 @@ import pytest
 import torch
 from sweeps import models
 
-from lockstep.native import jit
+from lockstep.native import jit, symbols
 
 IN_FULL = ("sweeps/arm.py", "kernels/*", "native/*", "test_special_values.py")  # whatever `--cases` says
 
@@ -22,15 +22,32 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if platform.machine() not in ("aarch64", "arm64"):
         raise pytest.UsageError(f"this sweep is for ARM, and this Python is for {platform.machine()}")
-    if config.getoption("mach_o"):
+    if config.getoption("mach_o") and platform.system() != "Darwin":
         use_mach_o()
+
+
+class MachOBuilder(llvm.JITLibraryBuilder):
+    """Adds the underscore that starts a symbol's name in Mach-O, which LLVM does itself on macOS."""
+
+    def import_symbol(self, name, address):
+        return super().import_symbol(f"_{name}", address)
+
+    def export_symbol(self, name):
+        return super().export_symbol(f"_{name}")
+
+    def add_current_process(self):
+        """Only what LLVM calls in the C library, so that a call to one of the compiler's own helpers fails to link."""
+        for name in ("bzero", "memcpy", "memmove", "memset", "exp2", "exp2f"):
+            self.import_symbol(name, symbols.required(name))
+        return self
 
 
 def use_mach_o():
     """JITLink links Mach-O in any process, and Apple's way to pass words and vectors is also Linux's."""
-    target = replace(jit.host(), triple="arm64-apple-darwin23.0.0")
-    engine = llvm.create_lljit_compiler(jit._machine(target), use_jit_link=True)
-    jit.host, jit._engine = lambda: target, lambda: engine
+    jit._engine()  # which has to be one for this system
+    target, find = replace(jit.host(), triple="arm64-apple-darwin23.0.0"), llvm.ResourceTracker.__getitem__
+    jit.host, llvm.JITLibraryBuilder = lambda: target, MachOBuilder
+    llvm.ResourceTracker.__getitem__ = lambda library, name: find(library, f"_{name}")
     torch.backends.mkldnn.enabled = False  # PyTorch for macOS has no oneDNN, so eager takes other routines
 
 
