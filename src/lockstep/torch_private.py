@@ -471,9 +471,9 @@ def tracking_bit() -> int:
 
 @cache
 def lazy_bits() -> int:
-    """The bits that say that a tensor's memory doesn't hold its values: it is negated, conjugated or all zero."""
-    keys = torch._C.DispatchKey
-    return sum(torch._C.DispatchKeySet(key).raw_repr() for key in (keys.Negative, keys.Conjugate, keys.ZeroTensor))
+    """The bits that say that a tensor's memory doesn't hold its values: it is negated, conjugated, zero or fake."""
+    keys = map(torch._C._dispatch_key_parse, ("Negative", "Conjugate", "ZeroTensor", "Fake"))
+    return sum(torch._C.DispatchKeySet(key).raw_repr() for key in keys)
 
 
 STEP_COUNT = sys.modules["torch.optim.optimizer"]._get_value
@@ -535,6 +535,7 @@ WRAPPER_QUERIES = (
     _functorch.is_batchedtensor,
     _functorch.maybe_get_level,
     _functorch._assert_wrapped_functional,
+    *filter(None, [getattr(torch._C, "_is_fake_tensor", None)]),
 )
 AttentionKernel = torch._C._SDPBackend
 SWITCHES = {
@@ -554,12 +555,13 @@ TRANSFORM_MODULES = tuple(
     f"torch._functorch.{name}"
     for name in ("apis", "autograd_function", "eager_transforms", "functional_call", "predispatch", "utils", "vmap")
 )
-ONLY_FOR_OTHER_COMPILERS = {
+ONLY_FOR_OTHER_TOOLS = {
     ("torch._export.utils", "_maybe_find_pre_dispatch_tf_mode_for_export"): None,
     ("torch._dynamo.mutation_guard", "GenerationTracker.tag"): None,
     ("torch._dynamo.compiled_autograd", "_disable"): contextlib.nullcontext(),
+    ("torch.utils._contextlib", "_set_stack_frame_name"): None,
 }
-"""By module and name, functions that only serve torch.compile and torch.export, and what they return here."""
+"""By module and name, functions that only serve torch.compile, torch.export or tracebacks, and their results here."""
 
 LOAD_ONCE = (
     ("torch._functorch.predispatch", "lazy_load_decompositions"),

@@ -94,8 +94,8 @@ def _library_rule(function: Any) -> Rule | None:
     home, inner = str(function.__globals__.get("__name__")), getattr(function, "__wrapped__", function)
     if (
         place := (getattr(inner, "__module__", home), getattr(inner, "__qualname__", ""))
-    ) in torch_private.ONLY_FOR_OTHER_COMPILERS:
-        return lambda rec, *args: rec.guards.fixed(torch_private.ONLY_FOR_OTHER_COMPILERS[place])
+    ) in torch_private.ONLY_FOR_OTHER_TOOLS:
+        return lambda rec, *args: rec.guards.fixed(torch_private.ONLY_FOR_OTHER_TOOLS[place])
     if place in torch_private.LOAD_ONCE:
         return lambda rec, load: rec.native(load)
     return _refuse if home.startswith(_OPAQUE) and home not in torch_private.TRANSFORM_MODULES else None
