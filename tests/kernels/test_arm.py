@@ -7,11 +7,17 @@ import pytest
 import torch
 
 from lockstep.kernels.cpu import panels, recurrence, routines
-from lockstep.native import jit
+from lockstep.native import jit, scratch
 from lockstep.native.ir import F32, Module
 
 GRAVITON = jit.Target("aarch64-unknown-linux-gnu", "neoverse-v1", "-sve")
 MAC = jit.Target("arm64-apple-darwin23.0.0", "apple-m1", "-sve")
+
+
+@pytest.fixture(autouse=True)
+def scratch_key():
+    """Its destructor is compiled on first use, which must be for the real processor."""
+    scratch._key()
 
 
 def multiplying_blocks(module, target):
