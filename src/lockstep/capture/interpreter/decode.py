@@ -63,13 +63,14 @@ class Code:
         self.locations: list[Location] = []
         self.handlers: list[Handler | None] = []
         self.stops: dict[int, tuple[int, int, bool]] = {}
+        self._heads: dict[int, int] = {}  # the line that a loop jumps back to. That of `while True` has no operation
         self.reads_locals = "f_locals" in code.co_names
         self.problem = "it is asynchronous" if code.co_flags & _ASYNC else self._translate()
 
     def _translate(self) -> str | None:
         bytecode = dis.Bytecode(self.code)
         instructions = list(bytecode)
-        starts, places = {}, {}
+        starts, lines, places = {}, {}, {}
         line = self.code.co_firstlineno
         for position, instruction in enumerate(instructions):
             starts[instruction.offset] = len(self.ops)
@@ -77,7 +78,7 @@ class Code:
                 self.ops += TRANSLATIONS[instruction.opname](Site(self.code, instructions, position, self.slot_names))
             except KeyError:
                 return f"it uses the instruction {instruction.opname}"
-            line = (instruction.positions and instruction.positions.lineno) or line
+            line = lines[instruction.offset] = (instruction.positions and instruction.positions.lineno) or line
             if line not in places:
                 places[line] = Location(self.code.co_filename, line)
             self.locations += [places[line]] * (len(self.ops) - len(self.locations))
@@ -85,6 +86,8 @@ class Code:
         for pc, (name, arg) in enumerate(self.ops):
             if name in JUMPS:
                 self.ops[pc] = name, starts[arg]
+                if starts[arg] <= pc:
+                    self._heads[starts[arg]] = lines[arg]
             elif name == "step":
                 function, count, target, (drops, pushes) = arg
                 self.ops[pc] = "apply", (function, count, ())
@@ -111,7 +114,8 @@ class Code:
         """By the operation that a round starts with."""
         ends = {arg: pc for pc, (name, arg) in enumerate(self.ops) if name in JUMPS and arg <= pc}
         spans = {start: [where.line for where in self.locations[start : end + 1]] for start, end in ends.items()}
-        return {start: Lines(self.code.co_filename, min(lines), max(lines)) for start, lines in spans.items()}
+        file = self.code.co_filename
+        return {start: Lines(file, min(self._heads[start], *lines), max(lines)) for start, lines in spans.items()}
 
     @cached_property
     def live(self) -> list[int]:
