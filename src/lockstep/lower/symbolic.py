@@ -252,8 +252,9 @@ class SymbolicStandIns(StandIns):
         return NUMBER_EXAMPLES[part.value.dtype] if type(part) is Scalar else generators.left_out(self._symbolic(part))
 
     def calling(self, target: Any, args: Callable[[], Any]) -> AbstractContextManager[Any]:
-        uses_matmul = self._matmul_fixes_sizes and getattr(target, "__name__", "") in _CALLING_MATMUL
-        return torch_private.python_matmul() if uses_matmul else nullcontext()
+        is_batched_backward = target is torch.autograd.grad and torch_private.transforms_are_active()
+        uses_matmul = is_batched_backward or getattr(target, "__name__", "") in _CALLING_MATMUL
+        return torch_private.python_matmul() if uses_matmul and self._matmul_fixes_sizes else nullcontext()
 
     def run_view(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
         if not (args and isinstance(args[0], torch.Tensor)):
