@@ -558,6 +558,7 @@ TRANSFORM_MODULES = tuple(
 ONLY_FOR_OTHER_TOOLS = {
     ("torch._export.utils", "_maybe_find_pre_dispatch_tf_mode_for_export"): None,
     ("torch._dynamo.mutation_guard", "GenerationTracker.tag"): None,
+    ("torch._dynamo.mutation_guard", "_GenerationTracker.tag"): None,  # its name in PyTorch 2.16
     ("torch._dynamo.compiled_autograd", "_disable"): contextlib.nullcontext(),
     ("torch.utils._contextlib", "_set_stack_frame_name"): None,
 }
