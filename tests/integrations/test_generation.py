@@ -1,6 +1,7 @@
 """transformers' `generate`, compiled in each way, against eager from the same seed."""
 
 import copy
+import inspect
 
 import peft
 import pytest
@@ -118,14 +119,15 @@ def test_the_code_around_generate_stays_compiled():
 def test_the_cache_grows_in_place_and_keeps_eagers_values(mode):
     eager, model = llama(), lockstep.compile(llama())
     ids, addresses = prompts(2, 70)["input_ids"], []
+    name = "cache" if "cache" in inspect.signature(eager.forward).parameters else "past_key_values"
 
     def feed(caches, at):
         pairs = zip((model, eager), caches, strict=True)
-        torch.testing.assert_close(*(each(ids[:, at : at + 1], cache=cache).logits for each, cache in pairs))
+        torch.testing.assert_close(*(each(ids[:, at : at + 1], **{name: cache}).logits for each, cache in pairs))
         torch.testing.assert_close(*([(each.keys, each.values) for each in cache.layers] for cache in caches))
 
     with mode():
-        caches = [each(ids[:, :50]).cache for each in (model, eager)]
+        caches = [each(ids[:, :50])[name] for each in (model, eager)]
         for at in range(50, 70):
             feed(caches, at)
             addresses.append(caches[0].layers[1].keys.data_ptr())
@@ -142,7 +144,7 @@ def test_the_cache_grows_in_place_and_keeps_eagers_values(mode):
         feed(caches, 4)
         torch.testing.assert_close(*held)
         with pytest.raises(IndexError):
-            model(torch.full((2, 1), WORDS), cache=caches[0])
+            model(torch.full((2, 1), WORDS), **{name: caches[0]})
         feed(caches, 5)
     assert lockstep.stats(model).compiled and lockstep.stats(model).compilations == 1
 

@@ -112,6 +112,7 @@ def sample_itertools(n, state):
         list(itertools.accumulate(items)),
         list(itertools.zip_longest(items, [n])),
         list(itertools.starmap(pow, itertools.pairwise(items))),
+        list(itertools.dropwhile(lambda item: item < 2, [0, n, 5, 0])),
     )
 
 

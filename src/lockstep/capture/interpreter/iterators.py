@@ -210,6 +210,15 @@ def starmap(function: Any, rows: Any) -> Any:
         yield function(*row)
 
 
+def dropwhile(predicate: Any, iterable: Any) -> Any:
+    is_dropping = True
+    for item in iterable:
+        if is_dropping and predicate(item):
+            continue
+        is_dropping = False
+        yield item
+
+
 def pairwise(iterable: Any) -> Any:
     previous = ABSENT
     for item in iterable:

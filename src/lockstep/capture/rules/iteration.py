@@ -143,7 +143,8 @@ redirect(filter, iterators.Filter)
 redirect(itertools.count, Count)
 redirect(any, prelude.any_of)
 redirect(all, prelude.all_of)
-for _name in "chain repeat cycle islice starmap pairwise accumulate zip_longest product".split():  # noqa: SIM905
+_ITERTOOLS = "chain repeat cycle islice starmap dropwhile pairwise accumulate zip_longest product"
+for _name in _ITERTOOLS.split():
     redirect(getattr(itertools, _name), getattr(iterators, _name))
 rule(vars(itertools.chain)["from_iterable"])(lambda rec, _, cls, parts: rec.call(iterators.chain_from, (parts,)))
 
