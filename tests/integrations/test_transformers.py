@@ -64,7 +64,9 @@ def assert_ran_compiled(*steps):
 
 def assert_trained_alike(ours, stock):
     assert logged(ours) == pytest.approx(logged(stock), abs=1e-3) and logged(stock)
-    assert_ran_compiled(ours.training_step, ours.accelerator.clip_grad_norm_, ours.optimizer.step)
+    assert_ran_compiled(ours.training_step, ours.optimizer.step)
+    if any("grad_norm" in entry for entry in stock.state.log_history):  # transformers 5.0 finds it only to clip
+        assert_ran_compiled(ours.accelerator.clip_grad_norm_)
 
 
 def train_both(folder, build=bert, extras=None, options=None, kinds=(Trainer, transformers.Trainer), **settings):

@@ -36,6 +36,7 @@ class _RunStart:
         callers = list(sys._getframe(1).f_locals.values())
         module: Any = wrappers.holder_of(self, _HOOK, [*callers, self._module()])
         if module is not None and (trainer := module._trainer):
+            _check_versions()
             loop = trainer.fit_loop.epoch_loop
             for optimization in (loop.automatic_optimization, loop.manual_optimization):
                 _Step.install(optimization, "run", trainer, trains=True)
@@ -46,6 +47,13 @@ class _RunStart:
     def __reduce__(self) -> Any:
         """The hook as it was, since a copy is not compiled."""
         return (operator.getitem, ([self.own], 0)) if self.own else (getattr, (self._module(), _HOOK))
+
+
+def _check_versions() -> None:
+    """The first `self.log` would make these lazy checks, where older releases of `packaging` break the graph."""
+    for each in vars(sys.modules["torchmetrics.metric"]).values():
+        if type(each).__name__ == "RequirementCache":
+            bool(each)
 
 
 class _Step:

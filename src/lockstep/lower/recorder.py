@@ -84,7 +84,7 @@ class GraphRecorder(torch_private.DispatchMode):
                 return self.stand_ins.run_view(op, args, kwargs)
             case _Kind.COMPOSITE:
                 with self:
-                    return torch_private.run_composite(op, args, kwargs)
+                    return self.stand_ins.run_composite(op, args, kwargs)
             case _Kind.OPENED:
                 with self:
                     return torch_private.run_shared_kernel(op, args, kwargs)

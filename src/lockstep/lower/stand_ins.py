@@ -98,6 +98,9 @@ class StandIns:
         """The context for one of the trace's calls."""
         return nullcontext()
 
+    def run_composite(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        return torch_private.run_composite(op, args, kwargs)
+
     def run_view(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
         return op(*args, **kwargs)
 

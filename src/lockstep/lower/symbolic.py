@@ -256,6 +256,12 @@ class SymbolicStandIns(StandIns):
         uses_matmul = is_batched_backward or getattr(target, "__name__", "") in _CALLING_MATMUL
         return torch_private.python_matmul() if uses_matmul and self._matmul_fixes_sizes else nullcontext()
 
+    def run_composite(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """In inference mode `matmul` arrives whole, past the place where `calling` has its Python form stand in."""
+        if op is torch.ops.aten.matmul.default and self._matmul_fixes_sizes:
+            return op.decompose(*args, **kwargs)
+        return super().run_composite(op, args, kwargs)
+
     def run_view(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
         if not (args and isinstance(args[0], torch.Tensor)):
             return op(*args, **kwargs)

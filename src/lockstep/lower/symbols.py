@@ -130,7 +130,7 @@ class Symbols:
 def matmul_fixes_sizes() -> bool:
     """Whether the native `matmul` asks for exact sizes, as it does in PyTorch 2.11."""
     symbols = Symbols()
-    with symbols.mode:
+    with symbols.mode, torch.inference_mode(False):
         matrices = torch.empty(symbols.new_symbol(3), 2, 2, device="cpu")
         matrices @ matrices
     return symbols.equalities() > 0

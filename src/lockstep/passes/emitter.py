@@ -33,6 +33,7 @@ class Abilities(NamedTuple):
     enough_parts: int = 64  # of a reduction, to keep the machine busy
     fewest_band_rows: int = 32
     rounds_scalars: bool = False  # to the 16-bit float of the other operands, as eager does on a CPU
+    exact_exponents: bool = False  # whether eager raises float32 to a number that it has not rounded to float32
     writes_parts: bool = False  # of an input, with a scatter into its own memory
     searches: bool = False  # whether a binary search is better as loops than as a library call
     largest_rewrite: float = inf  # bytes of an input that are copied, and written back, for a library call to change

@@ -71,11 +71,19 @@ def abilities() -> Abilities:
         widened,
         paired=(torch.bfloat16,) if multiplies_pairs() else (),
         rounds_scalars=True,
+        exact_exponents=_eager_has_exact_exponents(),
         writes_parts=True,
         searches=True,
         largest_rewrite=_LARGEST_REWRITE,
         few_rows=thin.MOST_ROWS,
     )
+
+
+@cache
+def _eager_has_exact_exponents() -> bool:
+    """As it does in PyTorch 2.16. Before, only the elements after the last whole vector had them."""
+    bases = torch.full((256,), 2.0**62, dtype=torch.float32, device="cpu")
+    return torch.equal(bases**1.7, (bases.double() ** 1.7).float())
 
 
 def compile_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, CompiledKernel]:

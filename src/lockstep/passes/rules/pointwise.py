@@ -377,6 +377,8 @@ def _pow(out: Emitter, base: Operand, exponent: Operand) -> Term:
         return _POWERS[exponent](as_term(base, dtype))
     if not dtype.is_floating_point:
         raise Decline
+    if out.dtype is torch.float32 and type(exponent) is float and out.abilities.exact_exponents:
+        return apply("pow", as_term(base, dtype).to(torch.float64), as_term(exponent, torch.float64)).to(dtype)
     return apply("pow", *(as_term(operand, out.dtype).to(dtype) for operand in (base, exponent)))
 
 
