@@ -7,20 +7,21 @@ Each argument in a table is a word of the frame plus a constant, so a table is b
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import NamedTuple
 
+from lockstep.kernels.cpu import offers
 from lockstep.native.callables import builtins_of
 from lockstep.native.ir import I32, I64, PTR, VOID, Module, Reg, Variable
 
-ZERO, ONE, THREADS, FRAME, STATUS, ARENA, CONSTANTS, NAMED_WORDS = range(8)
+ZERO, ONE, THREADS, FRAME, STATUS, ARENA, CONSTANTS, BOARD, NAMED_WORDS = range(9)
 """`FRAME` holds the frame's own address. A kernel whose check fails writes a nonzero `STATUS`, which ends the walk."""
 
 Argument = tuple[int, int]
 
 _FINER = 16  # once the threads are awake, a share may be this many times smaller than the grain
-_HEADER = 6  # words of an entry before its arguments
+_HEADER = 7  # words of an entry before its arguments
 
 
 class Entry(NamedTuple):
@@ -30,11 +31,12 @@ class Entry(NamedTuple):
     arguments: list[Argument]
     times: int = ONE  # a word of the frame that multiplies `units`
     with_next: bool = False  # whether the next entry is in the same wave, so that no barrier need part them
+    is_whole: bool = False  # whether a share would be much slower in parts, and so is not cut into jobs
 
     @property
     def words(self) -> list[int]:
-        header = self.address, self.units, self.times, self.grain, len(self.arguments), int(self.with_next)
-        return [*header, *chain(*self.arguments)]
+        header = self.address, self.units, self.times, self.grain, len(self.arguments)
+        return [*header, int(self.with_next), int(self.is_whole), *chain(*self.arguments)]
 
 
 class _Reader:
@@ -42,8 +44,9 @@ class _Reader:
 
     def __init__(self, entry: Reg, frame: Reg) -> None:
         self._entry, self._frame, self.routine = entry, frame, entry.load(PTR)
-        units, times, self.grain, self.count, with_next = (entry.load(I64, n) for n in range(1, _HEADER))
+        units, times, self.grain, self.count, with_next, is_whole = (entry.load(I64, n) for n in range(1, _HEADER))
         self.units, self.with_next = units * frame.load(I64, times), with_next.test("ne", 0)
+        self.job_grain = is_whole.test("ne", 0).select(self.units, self.grain)
         self.following = entry.at(I64, self.count * 2 + _HEADER)
 
     def run(self, first: Reg, end: Reg, arguments: Reg) -> None:
@@ -58,8 +61,9 @@ def _write_wave(module: Module) -> None:
     """`wave(first thread, end thread, job)` runs those threads' shares of some entries.
 
     An entry with a share for every thread gives them out in order, so that a thread keeps to the rows in its cache.
-    The others' shares go round the threads in turn.
+    The others' shares go round the threads in turn. Those are smaller than two grains, and so never go on the board.
     """
+    offers.write(module)
     f = module.function("wave", VOID, I64, I64, PTR)
     first, end, job = f.parameters
     start, stop, frame, room = (job.load(kind, n) for n, kind in enumerate((PTR, I64, PTR, I64)))
@@ -72,7 +76,8 @@ def _write_wave(module: Module) -> None:
             shares = (entry.units * _FINER / entry.grain).intrinsic("smax", 1).intrinsic("smin", entry.units)
             shares = shares.intrinsic("smin", threads)
             with f.when((share := (shares < threads).select(turn.get(), thread)) < shares):
-                entry.run(entry.units * share / shares, entry.units * (share + 1) / shares, arguments)
+                seat = offers.Seat(frame.load(PTR, BOARD), share, shares, cursor.get().cast("ptrtoint", I64))
+                offers.run_share(seat, entry.units, entry.job_grain, partial(entry.run, arguments=arguments))
             turn.set((turn.get() + threads - shares) % threads)
             cursor.set(entry.following)
 
@@ -92,6 +97,9 @@ def walker() -> Callable[..., int]:
     table, frame, arguments, start, entries = f.parameters
     cursor, remaining = Variable(table.at(I64, start)), Variable(entries)
     zero, threads, job = f.constant(0), frame.load(I64, THREADS), f.stack(I64, 4)
+    board_bytes = threads * (offers.WORDS * 8)
+    board = f.emit(PTR, f"alloca i8, {board_bytes}, align {offers.WORDS * 8}")
+    frame.store(f.call("memset", PTR, board, f.constant(0, I32), board_bytes), BOARD)
 
     def take() -> _Reader:
         entry = _Reader(cursor.get(), frame)

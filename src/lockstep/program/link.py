@@ -95,8 +95,10 @@ class Linked:
             units, grain = self.formulas.of(blas.split, *work)
             return Entry(routines.matmul(node.out.dtype).address, units, grain, [*addresses, *_plain(*words)])
         arguments = [*addresses, *_plain(*products.describe(node))]
-        word, units = self.formulas.of(_workers, *(size for _, size in arguments[products.BATCH : products.ADDS]))
+        lengths = (size for _, size in arguments[products.BATCH : products.ADDS])
+        word, units, board = self.formulas.of(_workers, *lengths)
         arguments[products.WORKERS] = (word, units - 1)
+        arguments[products.BOARD] = (board, 0)
         return Entry(routines.product(node.right.dtype, node.left.dtype).address, units, 1, arguments, word)
 
     def _attention(self, node: Attention) -> Entry:
@@ -108,7 +110,8 @@ class Linked:
             strides = (*view.strides, 0, 0)[:4] if view else ()
             arguments += [self.address(view.value, view.offset), *_plain(*strides)] if view else _plain(0) * 5
         if node.grad:  # it shares out its own work
-            arguments += [*_plain(units, grain), (driver.THREADS, 0), *_plain(0) * (rounds.WORDS - 3)]
+            arguments += [*_plain(units, grain), (driver.THREADS, 0), (driver.BOARD, 0)]
+            arguments += _plain(0) * (rounds.WORDS - 4)
             units = grain = 1
         return Entry(routines.attention(node.out.dtype, node.grad is not None), units, grain, arguments)
 
@@ -119,7 +122,9 @@ class Linked:
         for view in views:
             arguments += [self.address(view.value, view.offset), *_plain(view.strides[0])] if view else _plain(0, 0)
         routine = routines.recurrence(node.cell, node.is_backward, node.given["rows"].dtype)
-        return Entry(routine.address, units, grain, arguments)
+        return Entry(
+            routine.address, units, grain, arguments, is_whole=True
+        )  # its sequences share reads of the weights
 
     def _bernoulli(self, node: Bernoulli) -> Entry:
         routine = routines.packed_bernoulli() if node.bits else routines.bernoulli()
@@ -136,10 +141,15 @@ def can_join_wave(node: Node) -> bool:
     return isinstance(node, Launch) or (isinstance(node, Attention) and node.grad is None)
 
 
-def _workers(*lengths: int) -> tuple[int, int]:
-    """A word of the frame and a factor that give a product's units. Work for only a few threads has that many."""
+def _workers(*lengths: int) -> tuple[int, int, int]:
+    """A word of the frame and a factor that give a product's units, and the word with its board.
+
+    Work for only a few threads has that many units, and no board, since other products may be running beside it.
+    """
     threads = products.threads_worth_waking(*lengths)
-    return (driver.THREADS, 1) if threads > _FEW_THREADS else (driver.ONE, 1 << max(threads.bit_length() - 1, 0))
+    if threads > _FEW_THREADS:
+        return driver.THREADS, 1, driver.BOARD
+    return driver.ONE, 1 << max(threads.bit_length() - 1, 0), driver.ZERO
 
 
 def _plain(*numbers: int) -> list[Argument]:

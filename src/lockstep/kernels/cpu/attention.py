@@ -270,8 +270,7 @@ def _share_backward(f: Function, dtype: torch.dtype) -> None:
     heads, key_heads, queries, keys, width = (f.parameters[2].load(I64, word) for word in range(_HEADS, _VALUE_WIDTH))
     tiles = heads / key_heads * ((queries + (_TILE_ROWS - 1)) / _TILE_ROWS)
     is_large = queries.intrinsic("smin", _TILE_ROWS) * keys.intrinsic("smin", _TILE_KEYS) * width >= _WORK_PER_THREAD
-    words, tile_bytes = f.parameters[2].at(I64, _ROUNDS), 2 * _TILE * dtype.itemsize
-    rounds.write(f, _SHARE, words, is_large.select(tiles, 1), keys, _TILE_KEYS, tile_bytes)
+    rounds.write(f, _SHARE, _ROUNDS, is_large.select(tiles, 1), keys, _TILE_KEYS, 2 * _TILE * dtype.itemsize)
 
 
 def _upcoming(w: _Writer) -> None:

@@ -7,9 +7,9 @@ A product with only a few rows goes to `thin.py` instead.
 
 from __future__ import annotations
 
-from lockstep.kernels.cpu import lookahead, panels, thin
+from lockstep.kernels.cpu import lookahead, offers, panels, thin
 from lockstep.kernels.cpu.panels import LEFT, OUT, RIGHT, TABLE_SLACK, Left, Tiling
-from lockstep.kernels.cpu.products import ADDS, AHEAD, COLUMNS, DEPTH, ROWS, axis_of, parts
+from lockstep.kernels.cpu.products import ADDS, AHEAD, COLUMNS, DEPTH, OFFER, ROWS, axis_of, parts
 from lockstep.native.ir import I8, I64, PTR, VOID, Module, Reg, Variable
 from lockstep.native.scratch import Scratch
 
@@ -102,17 +102,24 @@ class _Block:
         fitting = (f.constant(self.room) / tiling.words(thickness)).intrinsic("smin", _MOST_COLUMNS) & -tiling.columns
         breadth = self._evenly(end_column - first_column, fitting, tiling.columns)
         is_large = (end_row - first_row + end_column - first_column) * length > _CACHED
-        with f.loop(first_column, end_column, breadth) as column:
+        self.rows = offers.Rows(self.arguments.load(PTR, OFFER), first_row, end_row)
+        at_column, at_step, steps = Variable(first_column), Variable(f.constant(0)), length.intrinsic("smax", 1)
+        with f.when(self.rows.is_offered):
+            down = parts(steps, thickness)
+            skipped = self.rows.put_on_offer(parts(end_column - first_column, breadth) * down, breadth * thickness)
+            at_column.set(first_column + skipped / down * breadth)
+            at_step.set(skipped % down * thickness)
+        with f.loop(at_column.get(), end_column, breadth) as column:
             self._enter_columns(column, breadth.intrinsic("smin", end_column - column))
-            with f.loop(0, length.intrinsic("smax", 1), thickness) as start:  # a product of no depth is zeros
+            with f.loop(at_step.get(), steps, thickness) as start:  # a product of no depth is zeros
                 self._enter_depth(start, thickness.intrinsic("smin", length - start))
-                with f.loop(first_row, end_row, _STRIP) as row:
-                    rows = (end_row - row).intrinsic("smin", _STRIP)
+                with self.rows.one_pass(_STRIP) as (row, rows):
                     with f.when(is_large & ~self.is_led):
                         self._look_ahead(row, column, breadth, start, thickness)
                         tiles = parts(rows, tiling.rows) * parts(self.columns, tiling.columns)
                         self.ahead.spread_over(tiles * (tiling.words(self.depth) / panels.UNROLL))
                     self._strip(row, rows, adding | start)
+            at_step.set(f.constant(0))
 
     def _enter_columns(self, first: Reg, count: Reg) -> None:
         f, tiling = self.f, self.tiling
@@ -144,7 +151,7 @@ class _Block:
     def _look_ahead(self, row: Reg, column: Reg, breadth: Reg, start: Reg, thickness: Reg) -> None:
         """List the left operand's next strip, and in the last few strips a part of the right one's next block."""
         f, tiling, length = self.f, self.tiling, self.arguments.load(I64, DEPTH)
-        first_row, end_row, _, end_column = f.parameters[4:]
+        first_row, end_row, end_column = self.rows.first.get(), self.rows.end.get(), f.parameters[-1]
         wraps, strips = start + thickness >= length, parts(end_row - row, _STRIP)
         next_start, next_column = wraps.select(f.constant(0), start + thickness), wraps.select(column + breadth, column)
 

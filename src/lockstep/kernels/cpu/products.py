@@ -10,14 +10,16 @@ from math import prod
 from typing import Any
 
 from lockstep.graph.loops import Matmul
+from lockstep.kernels.cpu import offers
 from lockstep.kernels.cpu.panels import LEFT, OUT, RIGHT, TABLE_SLACK, Tiling
 from lockstep.native.ir import I64, PTR, VOID, Module, Reg, Variable
 
 NAME = "product"
 
 # The arguments, as 64-bit words: three addresses, each axis's length, whether to add to the result, the number of
-# units, the caller's own lookahead if it has one, and the word at which each axis's description starts.
-BATCH, ROWS, COLUMNS, DEPTH, ADDS, WORKERS, AHEAD, AXES = range(3, 11)
+# units, the board if they share one, room for this one's offer, the caller's own lookahead if it has one, and the word
+# at which each axis's description starts.
+BATCH, ROWS, COLUMNS, DEPTH, ADDS, WORKERS, BOARD, OFFER, AHEAD, AXES = range(3, 13)
 _FIRST_AXIS = AXES + 4
 PLAIN_WORDS = _FIRST_AXIS + 4 * 5
 
@@ -55,7 +57,7 @@ def _words(axes: Sequence[Sequence[tuple[Any, ...]]], lengths: Sequence[Any], ad
     for axis in axes:
         starts.append(_FIRST_AXIS + len(descriptions))
         descriptions += [len(axis), *(word for dim in axis for word in dim)]
-    return [*lengths, adds, 1, ahead, *starts, *descriptions]
+    return [*lengths, adds, 1, 0, 0, ahead, *starts, *descriptions]
 
 
 def _merged(axis: Sequence[Dim]) -> list[Dim]:
@@ -78,7 +80,8 @@ def axis_of(arguments: Reg, word: int) -> Reg:
 
 
 def write(module: Module, tiling: Tiling) -> None:
-    """Each unit takes whole matrices if they go round evenly, and otherwise the pieces that leave least to do."""
+    """A *job* is a whole matrix if those go round evenly, and otherwise one of the pieces that leave least to do."""
+    offers.write(module, tiling.rows)
     f = module.function(NAME, VOID, I64, I64, PTR)
     first, end, arguments = f.parameters
     batch, rows, columns, workers = (arguments.load(I64, word) for word in (BATCH, ROWS, COLUMNS, WORKERS))
@@ -116,8 +119,15 @@ def write(module: Module, tiling: Tiling) -> None:
     with f.when((batch | workers).test("eq", 1)):  # the smallest products would notice the divisions
         f.call("block", VOID, arguments, *(arguments.load(PTR, n) for n in range(3)), zero, rows, zero, columns)
         f.leave()
-    with f.loop(jobs * first / workers, jobs * end / workers) as job:
+    is_shared, unshared = arguments.load(I64, BOARD).test("ne", 0) & (workers > 1), f.stack(I64, offers.WORDS)
+    unshared.store(zero, offers.LOCK)
+    board = is_shared.select(arguments.load(PTR, BOARD), unshared)
+    seat = offers.Seat(board, is_shared.select(first, 0), is_shared.select(workers, 1), arguments.load(I64, OUT))
+    with offers.jobs(seat, jobs * first / workers, jobs * end / workers) as own:
+        arguments.store(is_shared.select(own.words, 0), OFFER)
+        job = own[offers.JOB]
         piece = job % pieces.get()
-        vertical = bounds(piece / across, down.get(), row_tiles, tiling.rows, rows)
+        top, bottom = bounds(piece / across, down.get(), row_tiles, tiling.rows, rows)
+        vertical = top.intrinsic("smax", own[offers.FIRST]), bottom.intrinsic("smin", own[offers.END])
         horizontal = bounds(piece % across, across, column_tiles, tiling.columns, columns)
         f.call("block", VOID, arguments, *matrices(job / pieces.get()), *vertical, *horizontal)
