@@ -87,7 +87,7 @@ def test_the_jobs_of_a_stalled_thread_are_taken_and_each_unit_runs_once(units):
 
     @callback
     def note(thread, first, end):
-        ran[thread].extend(range(first, end))
+        ran[thread].extend(range(first, end) or [-1])  # no job may be empty
         if (thread, first) == (0, 0):  # the other thread does all that it can in the meantime
             share(1, words.data_ptr(), note)
 

@@ -81,6 +81,18 @@ def test_sums():
     require_same_bits(lambda x: (x.sum(), x.sum(0), x.softmax(-1)), torch.randn(700, 900))
 
 
+@pytest.mark.parametrize("count", [50257, 255 * 257, 700_001])
+def test_each_element_is_updated_once_when_a_share_has_few_units(count):
+    def update(x, grad, table, ids):
+        x.sub_(grad.exp().tanh().erf().sigmoid().sqrt() * x)
+        return table.new_zeros(9, 2111).index_add(0, ids, table)
+
+    args = torch.randn(count), torch.randn(count), torch.randn(2000, 2111), torch.randint(9, (2000,))
+    with threads(2):
+        agree(update, *args)
+    require_same_bits(update, *args)
+
+
 @pytest.mark.parametrize(("clips", "dynamic"), [(True, False), (False, True)])
 def test_a_training_step_runs_in_waves(clips, dynamic, plans):
     def step(ids, *weights):

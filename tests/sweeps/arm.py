@@ -37,7 +37,7 @@ class MachOBuilder(llvm.JITLibraryBuilder):
 
     def add_current_process(self):
         """Only what LLVM calls in the C library, so that a call to one of the compiler's own helpers fails to link."""
-        for name in ("bzero", "memcpy", "memmove", "memset", "exp2", "exp2f", "ldexp", "ldexpf"):
+        for name in ("bzero", "memcpy", "memmove", "memset", "exp2", "exp2f", "ldexp", "ldexpf", "sched_yield"):
             self.import_symbol(name, symbols.required(name))
         return self
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from lockstep.native.ir import I1, I64, PTR, Module, Reg, Variable
+from lockstep.native.ir import I1, I32, I64, PTR, Module, Reg, Variable
 
 WORDS = 16  # so that no two offers share a cache line. Zeros offer nothing
 LOCK, LAUNCH, NEXT_JOB, END_JOB, JOB, FIRST, DONE, NEXT, END, PASS, PASSES, ROW_COST = range(12)
@@ -41,6 +41,7 @@ class Offer:
         with self.f.forever() as acquired:
             held = self.f.emit(I64, f"atomicrmw xchg {self.words}, i64 1 acquire")
             self.f.exit_unless(held.test("ne", 0), acquired)
+            self.f.call("sched_yield", I32)  # the holder may be waiting for this core
         yield
         self.f.write(f"store atomic i64 0, {self.words} release, align 8")
 
@@ -110,7 +111,9 @@ def run_share(seat: Seat, units: Reg, grain: Reg, run: Callable[[Reg, Reg], obje
         run(*share(seat.number))
     with f.when(is_cut), jobs(seat, seat.number * _CUTS, (seat.number + 1) * _CUTS) as own:
         (first, end), cut = share(own[JOB] / _CUTS), own[JOB] % _CUTS
-        run(end - ((end - first) >> cut), (cut < _CUTS - 1).select(end - ((end - first) >> (cut + 1)), end))
+        low, high = end - ((end - first) >> cut), (cut < _CUTS - 1).select(end - ((end - first) >> (cut + 1)), end)
+        with f.when(low < high):  # a kernel that is given no units past its last would do its last elements again
+            run(low, high)
 
 
 def write(module: Module, tile_rows: int | None = None) -> None:
