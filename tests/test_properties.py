@@ -30,7 +30,7 @@ def test_no_name_is_misspelt(name):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_no_function_is_misspelt(name):
     homes = torch, torch.Tensor, torch.nn.functional, torch._VF
-    for entry in FUNCTIONS[name].names - {"names", "has_names"}:  # newer versions of torch have no named tensors
+    for entry in FUNCTIONS[name].names - {"names", "has_names", "const_data_ptr"}:  # only in some versions of torch
         stem = entry.removeprefix("_foreach_")
         assert any(hasattr(home, each) for home in homes for each in (stem, stem.removesuffix("_"))), entry
 

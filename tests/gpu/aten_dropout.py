@@ -5,10 +5,10 @@ import numpy as np
 
 def philox(counter, key):
     """Philox4x32-10, on arrays of 32-bit words held in uint64."""
-    (a, b, c, d), (k0, k1), low = counter, key, np.uint64(0xFFFFFFFF)
+    (a, b, c, d), (k0, k1), low, half = counter, key, np.uint64(0xFFFFFFFF), np.uint64(32)
     for _ in range(10):
         first, second = np.uint64(0xD2511F53) * a, np.uint64(0xCD9E8D57) * c
-        a, b, c, d = (second >> 32) ^ b ^ k0, second & low, (first >> 32) ^ d ^ k1, first & low
+        a, b, c, d = (second >> half) ^ b ^ k0, second & low, (first >> half) ^ d ^ k1, first & low
         k0, k1 = (k0 + np.uint64(0x9E3779B9)) & low, (k1 + np.uint64(0xBB67AE85)) & low
     return a, b, c, d
 

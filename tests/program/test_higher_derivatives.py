@@ -10,6 +10,8 @@ from capture.test_functions import Exp
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lockstep.lower.symbols import Symbols
+
 
 def slope(y, x):
     return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
@@ -57,11 +59,25 @@ def penalised(make, order, rows):
     return scenario
 
 
+def convolutions_need_exact_sizes():
+    """Whether PyTorch's formula for their second derivative does, as in PyTorch 2.11."""
+    with (symbols := Symbols()).mode:
+        x = torch.empty(symbols.new_symbol(5), 2, 3, 3, requires_grad=True)
+        derivative = slope(torch.conv2d(x, torch.empty(2, 2, 1, 1, requires_grad=True)), x)
+        try:
+            derivative.sum().backward()
+        except RuntimeError as error:
+            assert "symbolic sizes" in str(error)
+            return True
+    return False
+
+
 @sizes
 @pytest.mark.parametrize("name", MODELS)
 def test_second_derivatives_are_compiled(name, varying):
     jit = compare(penalised(MODELS[name], 2, (5, 6, 7, 4) if varying else (5,) * 4), backend="fuse")
-    assert not jit.warnings
+    repeats = varying and name == "convolutions" and convolutions_need_exact_sizes()
+    assert ["repeats" in each for each in jit.warnings] == [True] * repeats
 
 
 @sizes
