@@ -104,8 +104,8 @@ def drop_data(tensor: torch.Tensor, message: str) -> object:
     if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
         torch._C._set_storage_data_ptr_access_error_msg(storage_id(tensor), message)
     else:  # only CUDA builds have that function, so elsewhere this sets the flag that it would
-        torch._C._set_throw_on_mutable_data_ptr(tensor)
         ctypes.c_bool.from_address(storage_id(tensor) + _unreadable_flag()).value = True
+        torch._C._set_throw_on_mutable_data_ptr(tensor)  # which also works out the flags that depend on that one
     return tensor.untyped_storage()
 
 

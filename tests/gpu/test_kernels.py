@@ -110,6 +110,7 @@ def every_operation(x):
 def test_every_operation_and_dtype(place):
     x = place(12)
     x[4:10] = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40])
+    x[2] = 1e-4  # which is divided by the last of those. Eager's vector `fmod` is NaN for a quotient beyond 1e38
     same(every_operation, x, library_calls=None)
 
 

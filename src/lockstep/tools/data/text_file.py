@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, zip_longest
@@ -40,9 +41,12 @@ class TextFile:
 
     @staticmethod
     def find(path: Path) -> TextFile:
-        if not path.is_file():
-            cause = "is a folder" if path.is_dir() else "is not a regular file" if path.exists() else "does not exist"
-            raise UsageError(f"{path} {cause}")
+        try:
+            mode = path.stat().st_mode  # from Python 3.14, `is_file` hides every error
+        except (FileNotFoundError, NotADirectoryError):
+            raise UsageError(f"{path} does not exist") from None
+        if not stat.S_ISREG(mode):
+            raise UsageError(f"{path} {'is a folder' if stat.S_ISDIR(mode) else 'is not a regular file'}")
         sample = _sample(path)
         for signature, kind in _CONTAINERS.items():
             if sample.startswith(signature):
