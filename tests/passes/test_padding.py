@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import lockstep
 from lockstep.graph.loops import Attention, Matmul
-from lockstep.graph.sizes import measured
+from lockstep.graph.sizes import hint, measured
 
 SIZES = {
     "vocab_size": 300,
@@ -98,6 +98,31 @@ def test_a_model_trains_on_its_live_tokens(name, monkeypatch):
     products = nodes_of(graphs[-1:], Matmul)
     assert sum(map(is_packed, products)) >= len(products) / 2
     assert all(node.query_runs and node.key_runs for node in nodes_of(graphs[-1:], Attention))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("masked words", (5, 64)), ("last token", (2, 160)), ("last token", (32, 16))]
+)
+def test_every_layer_is_packed_where_the_bands_of_a_column_sum_cut_across_sequences(name, shape):
+    """The gradient of a norm's weight is such a sum, and it reads the forward pass."""
+    class_name, options, loss_of, side = CASES[name]
+    kind = getattr(transformers, class_name)
+    model = kind(kind.config_class(**SIZES | {"hidden_size": 128, "intermediate_size": 256}, **options)).train()
+
+    def step(ids, mask):
+        return torch.autograd.grad(loss_of(model, ids, mask), list(model.parameters()), allow_unused=True)
+
+    with programs() as graphs:
+        compiled, batch, seen = lockstep.compile(step), padded(*shape, side), []
+        for function in (compiled, compiled, compiled, step):
+            torch.manual_seed(0)
+            seen.append(function(*batch))
+    torch.testing.assert_close(seen[2], seen[3], rtol=1e-4, atol=1e-5)
+    assert lockstep.stats(compiled).compiled
+    over_all_tokens = [
+        node for node in nodes_of(graphs[-1:], Matmul) if shape[0] * shape[1] in map(hint, node.left.shape)
+    ]
+    assert any(map(is_packed, over_all_tokens)) and all(measured(*node.left.shape) for node in over_all_tokens)
 
 
 def layers(x, weight, bias):

@@ -167,7 +167,11 @@ class Tokens:
         return None
 
     def _loop_form(self, node: Loop, value: Value) -> LoopForm | None:
-        result = _result_of(node)
+        """The bands of a column sum may cut across the sequences. Its form then has no result."""
+        form = self._form_with(node, value, _result_of(node))
+        return form or (self._form_with(node, value, None) if isinstance(node.action, ReduceColumns) else None)
+
+    def _form_with(self, node: Loop, value: Value, result: View | None) -> LoopForm | None:
         found = (self._token_cuts(view) for view in (result, *node.loads) if view and view.value is value)
         if (token_cuts := next(filter(None, found), None)) is None:
             return None
