@@ -164,7 +164,7 @@ def describe_fault(fault: Exception) -> str:
     owner = getattr(fault, "obj", None)  # what lacks the attribute
     home = owner.__name__ if isinstance(owner, ModuleType) else type(owner).__module__
     is_missing = isinstance(fault, ImportError) or (isinstance(fault, AttributeError) and home.startswith("torch"))
-    if is_missing and {"lockstep.torch_private", "torch._ops"} & {*modules[-1:]}:
+    if is_missing and any(str(name).startswith(("lockstep.torch_private", "torch._ops")) for name in modules[-1:]):
         return in_place_of(fault, f"this PyTorch lacks a name that Lockstep uses ({in_one_line(fault)})")
     from_torch = isinstance(fault, RuntimeError) or any(str(name).startswith("torch") for name in modules[-1:])
     return in_place_of(fault, f"an internal fault ({type(fault).__name__ if from_torch else in_one_line(fault)})")
