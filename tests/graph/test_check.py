@@ -9,7 +9,9 @@ import lockstep
 from lockstep.fuse import commit, grouping
 from lockstep.graph import loops
 from lockstep.graph.check import Malformed
+from lockstep.graph.ir import Measure
 from lockstep.graph.loops import Loop, Matmul
+from lockstep.graph.signature import Template
 from lockstep.native.ir import VOID, Module
 from lockstep.plan import allocator
 from lockstep.plan.memory import Place, Region
@@ -121,6 +123,27 @@ def test_a_faulty_pass_is_named(fault, message, add_pass, rows):
     add_pass(fault)
     with pytest.raises(Malformed, match=f"after faulty, .*{message}"):
         run(*rows)
+
+
+def measured_last(graph, nodes):
+    return with_nodes(graph, sorted(nodes, key=lambda node: isinstance(node, Measure)))
+
+
+def measured_in_reverse(graph, nodes):
+    """What finds the counts comes first, so that nothing else is wrong."""
+    measures = [node for node in nodes if isinstance(node, Measure)]
+    others = [node for node in nodes if node not in measures]
+    late = [node for node in others if Template(node).measured]
+    return with_nodes(graph, [*(node for node in others if node not in late), *reversed(measures), *late])
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [(measured_last, "before it is measured"), (measured_in_reverse, "have changed places")]
+)
+def test_a_misplaced_measurement_is_caught(fault, message, add_pass):
+    add_pass(fault)
+    with pytest.raises(Malformed, match=f"after faulty, .*{message}"):
+        run(5, 7, function=lambda x, *_: x[x > 0] * x.exp()[x >= 0])
 
 
 def test_nodes_that_depend_on_each_other_cannot_be_in_one_wave(monkeypatch, rows):

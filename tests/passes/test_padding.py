@@ -163,3 +163,28 @@ def test_whatever_can_reach_the_result_is_computed(rows, hidden, monkeypatch):
         with programs() as graphs:
             agree(step, x, weight, mask, library_calls=None)
         assert is_packed(nodes_of(graphs, Matmul)[0]) == packs
+
+
+@pytest.mark.parametrize("varies", (False, True), ids=("fixed", "varying"))
+def test_a_loss_that_selects_with_two_equal_masks(varies, monkeypatch):
+    """Both selections measure one size. The program once used it before the first, with the last call's value."""
+    lower_thresholds(monkeypatch)
+    torch.manual_seed(0)
+    weight = (torch.randn(WIDTH, WIDTH) / 3).double().requires_grad_()
+
+    def step(x, mask, labels, labelled):
+        bias = torch.zeros(mask.shape, dtype=x.dtype).masked_fill(~mask, float("-inf"))[:, None, None]
+        loss = F.cross_entropy(layers(x, weight, bias)[mask], labels[labelled])
+        return loss.detach(), torch.autograd.grad(loss, weight)
+
+    compiled = lockstep.compile(step, dynamic=varies or None)
+    with programs() as graphs:
+        for call, most in enumerate((6, 4, 9, 12, 3, 11)):
+            length = 12 + call * varies
+            mask = torch.arange(length) < torch.tensor([[most], [2], [most - 1], [3]])
+            batch = torch.randn(4, length, WIDTH).double(), mask, torch.randint(WIDTH, mask.shape)
+            torch.testing.assert_close(compiled(*batch, mask.clone()), step(*batch, mask.clone()))
+            assert lockstep.stats(compiled).compiled or not call
+    assert is_packed(nodes_of(graphs[-1:], Matmul)[0])
+    with pytest.raises(ValueError, match="batch_size"):
+        compiled(*batch, ~mask)

@@ -7,8 +7,9 @@ from dataclasses import fields
 from itertools import chain
 
 from lockstep import properties
-from lockstep.graph.ir import Graph, Node, Op, Value, View
+from lockstep.graph.ir import Graph, Measure, Node, Op, Value, View
 from lockstep.graph.loops import POSITION, Attention, Loop, Matmul, Recurrence, Scatter, takes
+from lockstep.graph.signature import Template
 from lockstep.graph.sizes import Size, hint
 
 SizeOf = Callable[[int], int]
@@ -46,6 +47,22 @@ def verify_graph(before: Graph, after: Graph) -> None:
 
 def _is_empty(node: Node) -> bool:
     return isinstance(node, Op) and node.op in properties.UNINITIALISED
+
+
+def verify_measures(before: Graph, after: Graph) -> None:
+    """No node mentions a size before it is measured, and no measurement overtakes another of the same size."""
+    places = {node: place for place, node in enumerate(before.nodes) if isinstance(node, Measure)}
+    unknown = {name for node in after.nodes if isinstance(node, Measure) for name in node.names}
+    latest: dict[str, int] = {}
+    for node in after.nodes:
+        if isinstance(node, Measure):
+            unknown.difference_update(node.names)
+            for name in node.names if node in places else ():
+                if places[node] < latest.get(name, 0):
+                    raise Malformed(f"two measurements of one size have changed places at {node.where}")
+                latest[name] = places[node]
+        elif unknown and unknown & Template(node).measured:
+            raise Malformed(f"a size is used at {node.where} before it is measured")
 
 
 def verify_views(graph: Graph, size_of: SizeOf = hint) -> None:

@@ -138,7 +138,11 @@ class Require:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Measure:
-    """Gives the measured sizes in `names` the value in `count`. No node that mentions one may come earlier."""
+    """Gives the measured sizes in `names` the value in `count`. No node that mentions one may come earlier.
+
+    Sizes that PyTorch has found to be equal share a name, which is then measured again. A guard compares the two
+    counts, and can do so only if their nodes keep their order.
+    """
 
     count: Value
     names: tuple[str, ...]

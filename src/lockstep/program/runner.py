@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from lockstep import progress
 from lockstep.errors import is_strict
 from lockstep.fuse.text import fused_text
-from lockstep.graph.check import Malformed, verify_graph, verify_views
+from lockstep.graph.check import Malformed, verify_graph, verify_measures, verify_views
 from lockstep.graph.ir import Graph, Pass
 
 T = TypeVar("T")
@@ -34,6 +34,7 @@ def run_pass(change: Pass, graph: Graph) -> Graph:
     try:
         verify_graph(graph, result)
         if is_strict():
+            verify_measures(graph, result)
             verify_views(result)
     except Malformed as error:
         raise Malformed(f"after {name_of(change)}, {error}") from None

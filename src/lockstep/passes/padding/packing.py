@@ -17,6 +17,7 @@ import torch
 from lockstep.graph import layout, loops, uses
 from lockstep.graph.ir import Graph, Measure, Node, Value, View
 from lockstep.graph.loops import POSITION, Apply, Attention, Expr, Gather, Loop, Matmul, Partition, Scatter, Store
+from lockstep.graph.signature import Template
 from lockstep.graph.sizes import LEAST, hint, variable
 from lockstep.passes.emitter import Emitter
 from lockstep.passes.padding.proof import Pick, Proof
@@ -30,8 +31,8 @@ def pack(proof: Proof) -> Graph:
     graph = proof.graph
     out = Emitter(graph.nodes[0].where if not proof.sides else next(iter(proof.sides)).where)
     live = _live_tokens(out, proof)
-    sizes = [node.size for node in out.nodes if isinstance(node, Loop)]
-    first = proof.sources([*(value for node in out.nodes for value in node.reads), live.view.value], sizes)
+    reads = [*(value for node in out.nodes for value in node.reads), live.view.value]
+    first = proof.sources(reads, Template(out.nodes).measured)
     out.nodes[:0] = [node for node in graph.nodes if node in first]
     packing = _Packing(out, proof, live)
     for node in graph.nodes:

@@ -29,6 +29,7 @@ from lockstep.graph.loops import (
     ReduceColumns,
     Scatter,
 )
+from lockstep.graph.signature import Template
 from lockstep.graph.sizes import Undecided, always_below, hint, measured, quotient
 from lockstep.passes.padding.tokens import KEY_SIDE, QUERY_SIDE, LoopForm, ProductForm, Steps, Tokens
 from lockstep.passes.terms import Term
@@ -46,6 +47,7 @@ class Proof:
     def __init__(self, graph: Graph, batch: int, length: int) -> None:
         self.graph, self._rows = graph, batch * length
         self._makers, self._readers = uses.definers(graph.nodes), uses.readers(graph.nodes)
+        self._measures = [node for node in graph.nodes if isinstance(node, Measure)]
         self._inside = graph.given | _written_in_place(graph)
         self._hoistable = self._derived(graph.given)
         inputs = (v for v in graph.given if not v.dtype.is_floating_point or v.size in (1, self._rows))
@@ -80,19 +82,23 @@ class Proof:
                 found.update(node.defines)
         return found
 
-    def sources(self, values: Iterable[Value], sizes: Iterable[int] = ()) -> set[Node]:
-        """The nodes that must run before `values` can be read, and before the measured ones of `sizes` are known."""
-        measures = {name: node for node in self.graph.nodes if isinstance(node, Measure) for name in node.names}
-        pending: list[Node | None] = [*map(self._makers.get, values), *map(measures.get, measured(*sizes))]
+    def sources(self, values: Iterable[Value], sizes: Iterable[str] = ()) -> set[Node]:
+        """The nodes that must run before `values` can be read, and before the sizes with these names are known."""
+        pending = [*map(self._makers.get, values), *self._measures_of(set(sizes))]
         found: set[Node] = set()
         while pending:
             if (node := pending.pop()) is not None and node not in found:
                 if not self._hoistable.issuperset(node.defines):
                     raise Undecided("a size is measured too late to tell which tokens are live")
                 found.add(node)
-                lengths = [getattr(node, "size", 0), *(value.size for value in (*node.reads, *node.defines))]
-                pending += [*map(self._makers.get, node.reads), *map(measures.get, measured(*lengths))]
+                names = set(node.names) if isinstance(node, Measure) else Template(node).measured
+                names |= measured(*(value.size for value in (*node.reads, *node.defines)))
+                pending += [*map(self._makers.get, node.reads), *self._measures_of(names)]
         return found
+
+    def _measures_of(self, names: set[str]) -> list[Node]:
+        """A size may be measured more than once, and those nodes have to keep their order."""
+        return [node for node in self._measures if not names.isdisjoint(node.names)]
 
     def _hides(self, bias: View) -> bool:
         """Whether it may be a padding mask: it comes from an input with an element or more for each token."""
