@@ -399,3 +399,19 @@ def test_a_protocol_among_an_abstract_classs_subclasses():
 
     step, value = lockstep.compile(lambda x, value: x + isinstance(value, Sized), backend="eager"), New()
     assert [step(torch.ones(()), value).item() for _ in range(3)] == [1, 1, 1] and lockstep.stats(step).compiled
+
+
+@pytest.mark.parametrize("source", (lambda x: x.size(0), lambda x: x.sum().item()), ids=("size", "item"))
+def test_a_sum_of_run_time_floats_is_rounded_as_pythons_is(source):
+    """From 3.12 on, `sum` makes up for what each addition loses."""
+
+    def step(x):
+        n = source(x)
+        lists = [n * 0.1] * 10, [n * 0.1, 1e16, -1e16], [3, n * 1e16, 1, n * -1e16, True, 0.3], [n * 1e308, 1.0, 2.0]
+        numbers = sum(lists[0], 0.7), sum([x.size(0), 2, True]), sum(round(each, 3) for each in lists[0])
+        return [x.double() * sum(each) for each in lists], numbers
+
+    compiled = lockstep.compile(step, dynamic=True)
+    for size in (3, 4, 8, 7):
+        torch.testing.assert_close(compiled(torch.ones(size)), step(torch.ones(size)), rtol=0, atol=0)
+    assert lockstep.stats(compiled).compiled and lockstep.stats(compiled).compilations == 1

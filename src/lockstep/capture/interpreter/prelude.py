@@ -307,6 +307,18 @@ def sum_of(iterable: Any, total: Any) -> Any:
     return sum(numbers, total)
 
 
+def compensated_sum(numbers: list[Any], adds_ints_plainly: bool) -> Any:
+    """`sum` from Python 3.12 on, with no branch on a value. The first number is the start."""
+    total, lost = numbers[0], 0.0
+    for number in numbers[1:]:
+        before, total = total, total + number
+        if type(before) is float and (type(number) is float or not adds_ints_plainly):
+            taken = total - before
+            lost += (before - (total - taken)) + (number - taken)
+    # `lost` is NaN where the total isn't finite, and `max` then passes it over. Subtracting keeps the sign of a zero.
+    return total - max(-1.0e308, 0.0 - lost) if type(total) is float else total
+
+
 def extreme(better: Any, items: list[Any], key: Any) -> Any:
     best = best_key = ABSENT
     for item in items:

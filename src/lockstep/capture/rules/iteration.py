@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 import types
 from collections import OrderedDict, deque
 from typing import Any
@@ -161,6 +162,9 @@ def _sum(rec: Recording, _: Any, iterable: Any, /, start: Any = 0) -> Any:
     from_program = any(symbol and not symbol.ref for symbol in map(rec.symbols.varying, (*items, start)))
     if _are_scalars((*items, start)) and not from_program:
         return derive(rec, sum, items, start)
+    rounds_twice = len(items) + (type(start) is float) > 2  # making up for one rounding changes nothing
+    if sys.version_info >= (3, 12) and rounds_twice and {*map(type, (*items, start))} <= {int, float, bool}:
+        return rec.call(prelude.compensated_sum, ([start, *items], sys.version_info < (3, 14)))
     return rec.call(prelude.fold, (operator.add, items, start))
 
 
