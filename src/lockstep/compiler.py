@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from lockstep import backends, wrappers
-from lockstep.amounts import bytes_in
+from lockstep.amounts import bytes_in, check_interval
 
 
 def compile(
@@ -22,17 +21,7 @@ def compile(
     """The options and their defaults are those of `lockstep.compile`."""
     if dynamic not in (None, True, False):
         raise ValueError(f"dynamic must be None, True or False, not {dynamic!r}")
-    check, budget = _interval(check), 0 if memory_budget is None else bytes_in(memory_budget)
+    check, budget = check_interval(check), 0 if memory_budget is None else bytes_in(memory_budget)
     if dynamic is None and not backends.is_own(backend):
         dynamic = False  # they are given exact sizes, so each shape costs a compilation and has to count as one
     return wrappers.wrap(function, backends.resolve(backend, check, budget), fullgraph, dynamic, budget)
-
-
-def _interval(check: int | None) -> int | None:
-    if check is None and (text := os.environ.get("LOCKSTEP_CHECK", "").strip()):
-        if not text.isdecimal():
-            raise ValueError(f"LOCKSTEP_CHECK must be a number of calls, or 0 for no checks, not {text!r}")
-        return int(text)
-    if check is not None and not (isinstance(check, int) and check >= 0):
-        raise ValueError(f"check must be a number of calls, or 0 for no checks, not {check!r}")
-    return check

@@ -142,7 +142,7 @@ class Misfit(Rerun):
 
 
 def is_strict() -> bool:
-    return os.environ.get("LOCKSTEP_STRICT", "0") not in ("", "0")
+    return os.environ.get("LOCKSTEP_STRICT", "0").lower() not in ("", "0", "false", "no", "off")
 
 
 def in_one_line(error: BaseException) -> str:

@@ -68,6 +68,7 @@ CHECKS = (
     Check("system", _system, "the system is not known", "Use Linux, which WSL provides, or macOS."),
     Check("Python", _python, "this Python can't be interpreted", "Use a release of CPython that Lockstep supports."),
     Check("PyTorch", _load("torch"), "PyTorch can't be imported", "Install it again."),
+    Check("NumPy", _load("numpy"), "NumPy can't be imported", "Install it again."),
     Check("private names", _load("lockstep.torch_private"), "{torch} lacks a name that Lockstep uses", _OTHER_TORCH),
     Check("libtorch", _check_in("lockstep.native.symbols"), "libtorch_cpu can't be loaded", _OTHER_TORCH),
     Check("LLVM", _check_in("lockstep.native.jit"), "LLVM can't load machine code", "Install llvmlite again."),

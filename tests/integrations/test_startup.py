@@ -44,6 +44,7 @@ CAUSES = {
     "no JITLink on Windows": lambda patch: patch.setattr(platform, "system", lambda: "Windows"),
     "LLVM can't load machine code .*no JITLink here": refuse_jitlink,
     "LLVM can't load machine code .*llvmlite": lambda patch: patch.setitem(sys.modules, "llvmlite", None),
+    "NumPy can't be imported": lambda patch: patch.setitem(sys.modules, "numpy", None),
     "Python is newer than 3.10": change("interpreter.opcodes", "NEWEST_VERSION", (3, 10)),
     "lays out its integers": change("values", "CAN_COPY_INTS", False),
     "free-threaded": lambda patch: patch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", 1),
@@ -111,6 +112,8 @@ def test_fullgraph_and_strict_raise(renamed, monkeypatch):
     renamed.compile(abs)
     with pytest.raises(renamed.GraphBreak, match=BOUND_AT_IMPORT):
         renamed.compile(abs, fullgraph=True)
+    monkeypatch.setenv("LOCKSTEP_STRICT", "false")
+    assert renamed.compile(abs)(-1) == 1
     monkeypatch.setenv("LOCKSTEP_STRICT", "1")
     with pytest.raises(RuntimeError, match=BOUND_AT_IMPORT) as raised:
         renamed.compile(abs)

@@ -67,3 +67,9 @@ def test_bad_input_is_refused_before_the_script_starts(tmp_path, arguments, caus
     (tmp_path / "script.py").write_text("print('started')")
     run = python(tmp_path, "-m", "lockstep", "run", *arguments.split())
     assert (run.returncode, run.stdout) == (2, "") and cause in run.stderr and "Traceback" not in run.stderr
+
+
+def test_a_bad_interval_in_the_environment_is_refused_before_the_script_starts(tmp_path):
+    (tmp_path / "script.py").write_text("print('started')")
+    run = python(tmp_path, "-m", "lockstep", "run", "script.py", env={"LOCKSTEP_CHECK": "often"})
+    assert (run.returncode, run.stdout) == (2, "") and "LOCKSTEP_CHECK must be a number of calls" in run.stderr

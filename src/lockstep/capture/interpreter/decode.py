@@ -16,6 +16,10 @@ from lockstep.errors import Location, is_users_file
 JUMPS = ("jump", "if_true", "if_false", "if_none", "if_some")
 _ENDS = ("jump", "return", "raise", "reraise", "raise_handled")
 _READ_LOCALS = ("locals", "vars", "dir", "eval", "exec")
+_CONSTRUCTS = {
+    **dict.fromkeys(("BUILD_INTERPOLATION", "BUILD_TEMPLATE"), "a t-string"),
+    "CALL_INTRINSIC_1": "type parameters or a `type` statement",
+}
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -77,7 +81,7 @@ class Code:
             try:
                 self.ops += TRANSLATIONS[instruction.opname](Site(self.code, instructions, position, self.slot_names))
             except KeyError:
-                return f"it uses the instruction {instruction.opname}"
+                return f"it uses {_CONSTRUCTS.get(instruction.opname, f'the instruction {instruction.opname}')}"
             line = lines[instruction.offset] = (instruction.positions and instruction.positions.lineno) or line
             if line not in places:
                 places[line] = Location(self.code.co_filename, line)

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
-from lockstep.amounts import bytes_in
+from lockstep.amounts import bytes_in, check_interval
 from lockstep.tools.run import hooks, imports, summary, tracebacks
 from lockstep.tools.usage import UsageError
 
@@ -28,6 +28,7 @@ def load(argv: Sequence[str], is_module: bool, options: dict[str, Any], report: 
         raise UsageError(f"--report needs a file in a folder that exists, not {report}")
     try:
         bytes_in(options.get("memory_budget", 1))
+        check_interval(options.get("check"))
     except ValueError as error:
         raise UsageError(str(error).replace("memory_budget", "--memory-budget")) from None
     target = argv[0]
