@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Python compiles the few modules that are imported, once. Having pip compile them all takes about two minutes.
+INSTALL := $(BIN)/python -m pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 SWEEP := LOCKSTEP_STRICT=1 LOCKSTEP_CACHE_MB=0 PYTHONPATH=tests $(BIN)/python -m
 ON_GPU = PYTHONPATH=src:$$PYTHONPATH LOCKSTEP_CACHE_DIR=runs/cache $(or $(GPU_PYTHON),$(BIN)/python) -m
 GPU_PARTS := gpu-tests gpu-bf16 gpu-pretrain gpu-fp16 gpu-finetune
@@ -23,18 +26,21 @@ AS_MACH_O := tests/sweeps/arm.py tests/native tests/operators/test_special_value
 
 # These take 20 seconds or more each on a slow machine, so `make sweep-long` runs them and `make test` does not.
 # Make splits the list at spaces, so no name may have one.
-LONG := $(foreach each,3.12 3.13,'tests/capture/test_language.py::test_other_python[$(each)]') \
+LONG := $(foreach each,3.12 3.13 3.14,'tests/capture/test_language.py::test_other_python[$(each)]') \
 	$(foreach each,llama-120 resnet-40,'tests/test_varying_sizes.py::test_a_whole_step_compiles_a_few_times[$(each)]') \
 	'tests/test_varying_sizes.py::test_a_compiled_model_has_a_backward_for_any_size[aten]' \
 	'tests/capture/test_language.py::test_generated_programs_under_random_changes_of_state[17-False]' \
 	'tests/capture/test_language.py::test_generated_programs_under_random_changes_of_state[0-True]' \
 	tests/program/test_cores.py::test_the_prediction_runs \
+	tests/operators/test_determinism.py::test_the_hash_seed_changes_nothing \
+	tests/integrations/test_trl.py::test_grpo_compiles_its_generation_and_its_update \
 	tests/operators/test_peak_memory.py::test_checkpointing_saves_the_memory_that_it_does_in_eager \
 	tests/cache/test_processes.py::test_four_processes_start_on_an_empty_cache_and_a_fifth_compiles_nothing \
 	tests/integrations/test_backends.py::test_inductor_trains_with_eagers_dropout_masks \
 	tests/integrations/test_transformers.py::test_twenty_relus_take_less_memory_than_in_eager \
 	'tests/operators/test_recurrent.py::test_packed_lengths_change_without_recompiling[True]' \
-	$(addprefix tests/tools/run/test_scripts.py::,test_two_ranks test_trainers test_other_processes test_the_rules_for_libraries_apply_without_a_trainer) \
+	$(addprefix tests/tools/run/test_scripts.py::,test_two_ranks test_trainers test_other_processes test_loops_of_many_styles \
+		test_the_rules_for_libraries_apply_without_a_trainer) \
 	'tests/integrations/test_trl.py::test_one_graph_over_epochs_with_accumulation[DPO]' \
 	tests/integrations/test_sentence_transformers.py::test_generated_code \
 	tests/gpu/test_processes.py::test_lockstep_run_compiles_a_script_for_cuda \
@@ -101,9 +107,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/demo-installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[transformers,plots]"
+	$(INSTALL) -e ".[transformers,plots]"
 	touch $@
 
 .venv/test-installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[transformers,timm,plots,dev]"
+	$(INSTALL) -e ".[transformers,timm,plots,dev]"
 	touch $@

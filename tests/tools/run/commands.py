@@ -11,7 +11,7 @@ NUMBER = r"-?\d+\.\d+"
 
 
 def python(folder, *arguments, env=None):
-    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1"} | (env or {})
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=600)
 
