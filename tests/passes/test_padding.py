@@ -10,6 +10,7 @@ from operators.against_eager import agree, nodes_of, programs
 from torch.nn import functional as F
 
 import lockstep
+from lockstep.graph.ir import Measure
 from lockstep.graph.loops import Attention, Matmul
 from lockstep.graph.sizes import hint, measured
 
@@ -188,3 +189,23 @@ def test_a_loss_that_selects_with_two_equal_masks(varies, monkeypatch):
     assert is_packed(nodes_of(graphs[-1:], Matmul)[0])
     with pytest.raises(ValueError, match="batch_size"):
         compiled(*batch, ~mask)
+
+
+def test_a_later_backward_counts_its_tokens_beside_a_size_that_the_forward_measured(monkeypatch):
+    lower_thresholds(monkeypatch)
+    torch.manual_seed(0)
+    weight = (torch.randn(WIDTH, WIDTH) / 3).double().requires_grad_()
+
+    def forward(x, mask, is_image, labels):
+        x = x.masked_scatter(is_image[..., None], x[is_image] @ weight)
+        bias = torch.zeros(mask.shape, dtype=x.dtype).masked_fill(~mask, float("-inf"))[:, None, None]
+        return F.cross_entropy(layers(x, weight, bias).flatten(0, 1), labels.masked_fill(~mask, -100).flatten())
+
+    compiled = lockstep.compile(forward)
+    with programs() as graphs:
+        for most in (6, 4, 9, 12, 3, 11):
+            mask = torch.arange(12) < torch.tensor([[most], [2], [most - 1], [3]])
+            is_image, labels = mask & (torch.rand(4, 12) < 0.5), torch.randint(WIDTH, mask.shape)
+            batch = torch.randn(4, 12, WIDTH).double(), mask, is_image, labels
+            torch.testing.assert_close(*(torch.autograd.grad(each(*batch), weight) for each in (compiled, forward)))
+    assert lockstep.stats(compiled).compiled and any(node.is_padding for node in nodes_of(graphs[-1:], Measure))

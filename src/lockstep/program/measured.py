@@ -25,7 +25,8 @@ class Late(Generic[T]):
     """Something that is made from the values of a few measured sizes, and kept for those seen last."""
 
     def __init__(self, binding: Binding, names: Collection[str], make: Callable[[Binding], T]) -> None:
-        self._binding, self._names, self._make = binding, tuple(names), make
+        self._binding, self._make = binding, make
+        self._names = tuple(name for name in names if not binding.has([name]))  # a backward is given its forward's
         self._recent: Recent[T] = Recent()
 
     def at(self, found: Mapping[str, int]) -> T:
@@ -57,7 +58,7 @@ def patches(nodes: Sequence[Any], guards: Sequence[str], words: Sequence[int], f
     measures = [node for node in nodes if isinstance(node, Measure)]
     everything = {name for node in measures for name in node.names}
     sized = [(place, word) for place, word in enumerate(words) if type(word) is Size] if measures else []
-    needs = {word: formulas.measured_in(word) for _, word in sized}
+    needs = {word: formulas.measured_in(word) & everything for _, word in sized}
     found, known = {}, set[str]()
     for node in measures:
         known.update(node.names)
