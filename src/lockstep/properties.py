@@ -61,6 +61,7 @@ GIVES_SPARSE_PART = Functions("indices values _indices _values")
 CHANGES_METADATA = Functions("t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_ detach_ requires_grad_")
 # Whether these make a new tensor depends on sizes and strides.
 MAY_RETURN_ITS_INPUT = Functions("contiguous reshape reshape_as view unflatten flatten ravel to sum_to_size")
+RETURNS_AN_EMPTY_INPUT = Functions("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 # Their native code takes the value of a tensor that is given for a size, or for `alpha` or `value`.
 TAKES_SIZES = Functions(
     "view reshape expand repeat tile narrow select split split_with_sizes chunk unflatten topk roll pad",

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import lockstep
+from lockstep import properties
 
 COUNTS = (5, 3, 0, 1, 12, 2, 7)
 
@@ -50,6 +51,8 @@ LOSSES = {
     "a mask of a selection": lambda model, h, mask: h[mask][h[mask][:, 0] > 0].sum(),
     "dropout": lambda model, h, mask: (F.dropout(h[mask], 0.5) * torch.randn_like(h[mask])).sum(),
     "layer norm": lambda model, h, mask: (F.layer_norm(h[mask], (8,), model[3].bias) * h[mask]).sum(),
+    "index_put": lambda model, h, mask: h.index_put((mask,), model[3].bias).square().sum(),
+    "accumulating": lambda model, h, mask: (h * 2).index_put_([mask], h[mask].sin(), accumulate=True).square().sum(),
     "repeats": lambda model, h, mask: model(h.repeat_interleave(mask * 2, dim=0)).sum(),
     "a deviation": lambda model, h, mask: torch.cat([h[mask], h[:2]]).std(0).sum(),
     "assignment": assigned,
@@ -114,6 +117,9 @@ RESULTS = {
     "unique": lambda x, mask: (x * mask[:, None]).round().unique(return_inverse=True, return_counts=True),
     "consecutive": lambda x, mask: mask.unique_consecutive(return_counts=True),
     "bincount": lambda x, mask: (mask.cumsum(0).bincount(), mask.cumsum(0).bincount(x[:, 0], 2)),
+    "dropout beside its input": lambda x, mask: (rows := x[mask]) + F.dropout(rows) + F.alpha_dropout(rows, 0.3, True),
+    "is_contiguous": lambda x, mask: x * x[mask][:, 0].is_contiguous(),
+    "a contiguous slice": lambda x, mask: x * x.t().contiguous()[:, : mask.sum()].is_contiguous(),
     "one element": lambda x, mask: x[:1][mask[:1]] + 1,
     "a mean": lambda x, mask: x[mask].mean(),
     "a sliced length": lambda x, mask: x[: mask.sum()].sum(0),
@@ -277,3 +283,28 @@ def test_inside_a_checkpoint(select, outside):
         return checkpoint(lambda h: select(model(h)).exp().sum() / 100, h, use_reentrant=False)
 
     assert any(each.compiled for each in compare(trained(loss, outside), backend="fuse", graphs=None).history)
+
+
+@pytest.mark.parametrize("copy", (torch.Tensor.contiguous, torch.flatten, lambda x: x.reshape(-1, 2)))
+@pytest.mark.parametrize("first", (3, 8))
+def test_a_slice_of_the_whole_width_is_not_copied(copy, first):
+    def step(x, n):
+        copy(x[:, : int(n)]).mul_(2)
+        return x.sum(0)
+
+    def scenario(jit):
+        compiled = jit(step)
+        return [compiled(torch.randn(3, 8, 2), torch.tensor(n)) for n in (first, 5, 4, 8, 6, 8, 2, 8)]
+
+    assert not compare(scenario, backend="fuse").warnings
+
+
+def test_a_call_that_returned_an_empty_argument_serves_only_that_count(monkeypatch):
+    """As dropout does, when capture is not told of it."""
+    monkeypatch.setattr(properties, "RETURNS_AN_EMPTY_INPUT", ())
+
+    def scenario(jit):
+        compiled = jit(RESULTS["dropout beside its input"])
+        return [compiled(torch.randn(12, 8), with_trues(count)) for count in (0, 0, 5, 3, 0, 7)]
+
+    assert compare(scenario, backend="fuse").last.compilations == 2

@@ -134,7 +134,7 @@ def test_a_size_from_a_tensor_is_speculated_until_it_changes(backend):
 
     jit = compare(scenario, backend=backend)
     assert (jit.last.compilations, jit.warnings) == (2, [])
-    assert "keeps going a new way" in compare(scenario, graphs=2, breaks=1, dynamic=False).warnings[0]
+    assert "exact value of an integer" in compare(scenario, graphs=2, breaks=1, dynamic=False).warnings[0]
 
 
 def test_changing_numbers_are_inputs(backend):

@@ -42,6 +42,7 @@ IN_OWN_CODE: Table = {
     ("outside the call",): "Put the forward pass in the same compiled function as backward().",
     ("branch on a tensor",): "Choose between the results with torch.where, or branch after the update.",
     ("depends on the data",): "Keep the shape fixed: mask with torch.where or masked_fill, or pass the size.",
+    ("exact value of an integer",): "Keep the value in a tensor, or work it out before the compiled function.",
     ("exact value of a float",): "Keep the value in a tensor.",
     (".shape was",): "Pad the inputs to a few sizes, or leave out dynamic=False.",
     (

@@ -11,7 +11,7 @@ import torch
 
 from lockstep import properties
 from lockstep.errors import Unsupported
-from lockstep.graph import schema, sizes
+from lockstep.graph import layout, schema, sizes
 from lockstep.graph.ir import Node, Value, View, operands
 from lockstep.graph.signature import Binding, Signature, names_in
 from lockstep.lower.numbers import hint_of
@@ -149,9 +149,24 @@ class MeasuredStandIns(SymbolicStandIns):
         views = [each for each in operands((args, tuple(kwargs.values()))) if type(each) is View]
         self._exclude_special_cases(op, args, kwargs, [view.shape for view in views])
         if self._copies_only_if_needed and schema.name_of(op) in ("clone", "sum"):
-            for size in filter(sizes.measured, views[0].shape):
-                self.assume(f"{size} != 1")
+            self._keep_gaps(views[0].shape, views[0].strides)
         return super().outcome(op, args, kwargs)
+
+    def stays_strided(self, tensor: torch.Tensor) -> None:
+        shape, strides, _ = self.geometry(tensor)
+        self._keep_gaps(shape, strides)
+        for size in filter(sizes.measured, shape):
+            self.assume(f"{size} != 0")
+
+    def _keep_gaps(self, shape: Sequence[int], strides: Sequence[int]) -> None:
+        """Exclude the sizes that would make a layout denser: a size of 1, or `x[:, :n]` with `n` the whole width."""
+        for size in filter(sizes.measured, shape):
+            self.assume(f"{size} != 1")
+        extent = 1
+        for dim in (dim for dim in reversed(layout.memory_order(strides)) if shape[dim] != 1 and strides[dim] != 0):
+            if sizes.measured(gap := strides[dim] - extent) and sizes.hint(gap):
+                self.assume(f"{gap} != 0")
+            extent = strides[dim] * shape[dim]
 
     def _exclude_special_cases(self, op: Operator, args: Any, kwargs: Any, shapes: list[tuple[int, ...]]) -> None:
         """`x.squeeze()`, `x[1:]` and `x.max()` do something else where `x` has one element or none."""

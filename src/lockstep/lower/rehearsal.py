@@ -225,6 +225,8 @@ class Rehearsal(LoggingReplay):
         if sparse.padding_of(tensor := self.values[node.tensor]):
             return self.stand_ins.view(self.recorder.sparse.count(tensor, node.method))
         answer = super().query(node)
+        if node.method == "is_contiguous" and not answer:
+            self.stand_ins.stays_strided(torch_private.unwrapped(tensor))
         return bool(answer) if type(node.result.example) is bool else answer
 
     def arithmetic(self, node: trace_ir.Arithmetic) -> Any:

@@ -94,6 +94,9 @@ class StandIns:
     def settle(self, nodes: list[Node], inputs: Sequence[Value]) -> None:
         """Once the trace has run, give one name to sizes that have turned out to be equal."""
 
+    def stays_strided(self, tensor: torch.Tensor) -> None:
+        """The program has found that `tensor` is not contiguous, and counts on that."""
+
     def calling(self, target: Any, args: Callable[[], Any]) -> AbstractContextManager[Any]:
         """The context for one of the trace's calls."""
         return nullcontext()

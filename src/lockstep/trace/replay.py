@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from lockstep import properties, torch_private
+from lockstep import torch_private
 from lockstep.errors import Rerun
 from lockstep.trace import callbacks, generators
 from lockstep.trace.ir import (
@@ -31,6 +31,7 @@ from lockstep.trace.ir import (
     TensorVar,
     Trace,
     mentioned,
+    variables_in,
     walk,
 )
 from lockstep.trace.numbers import OPERATORS
@@ -140,16 +141,18 @@ class Replay:
                 result, stopped = None, True
             if stopped is not node.stopped or self._regions:
                 raise RuntimeError("torch did not run the Python that it ran in the recording")
-            was_its_input = type(node.result) is TensorVar and node.args and node.args[0] is node.result
-            if (
-                was_its_input
-                and result is not self.values[node.result]
-                and node.target.__name__ in properties.MAY_RETURN_ITS_INPUT
-            ):
+            if not stopped and self._replaces_an_argument(node, node.result, result):
                 raise Rerun(f"{node.target.__name__}() at {node.where} gave a new tensor this time")
             self.bind(node.result, result)
         finally:
             self._regions = outer
+
+    def _replaces_an_argument(self, node: Call, recorded: Any, result: Any) -> bool:
+        """Where a call returned its argument, the trace has one variable for both, which must stay one tensor."""
+        if type(recorded) is tuple:
+            return any(map(partial(self._replaces_an_argument, node), recorded, result))
+        is_other = type(recorded) is TensorVar and self.values.get(recorded, result) is not result
+        return is_other and not node.regions and recorded in variables_in((node.args, tuple(node.kwargs.values())))
 
     def step(self, node: Node) -> None:
         match node:

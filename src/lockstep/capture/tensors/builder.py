@@ -187,7 +187,7 @@ class TraceBuilder:
         if tensor.dtype.is_complex:
             raise Break("it takes the value of a complex tensor")
         if tensor.dtype is torch.bool:
-            self._may_speculate()
+            self._may_speculate(bool)
         var = self.new_number(call_for_program(tensor.item))
         self.nodes.append(Item(source, var, self.here()))
         return self._from_program(var)
@@ -228,7 +228,7 @@ class TraceBuilder:
         if var not in self.sizes:
             if type(var.example) is float:
                 raise Break("it needs the exact value of a float that comes from a tensor")
-            self._may_speculate()
+            self._may_speculate(type(var.example))
         elif type(var.example) is int:
             self.needs_exactly(self._queried.get(var, ()), var.example)
         self.nodes.append(Check(var, self.here()))
@@ -240,6 +240,8 @@ class TraceBuilder:
         self.check(var)
         return var.example
 
-    def _may_speculate(self) -> None:
+    def _may_speculate(self, kind: type) -> None:
         if self._attempt.hint(Kind.TENSOR_BRANCH) in self._attempt.policy.hints:
+            if kind is int:
+                raise Break("it needs the exact value of an integer from a tensor, which is new too often")
             raise Break("a branch on a tensor's value keeps going a new way")

@@ -108,6 +108,8 @@ def record_as(
     regions = trace.regions = []
     try:
         result = target(*args, **{key: generators.realised(arg) for key, arg in (kwargs or {}).items()})
+        if args and result is args[0] and name in properties.RETURNS_AN_EMPTY_INPUT:
+            result = _as_if_not_empty(rec, *args, **kwargs or {})
         if rec.offload:
             rec.offload.watch(result)
     except Exception as error:
@@ -129,6 +131,11 @@ def record_as(
         except Exception as fault:  # the call has been made, and must not be made again
             attempt.abandon(describe_fault(fault))
     return result
+
+
+def _as_if_not_empty(rec: TensorRecording, input: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+    """Dropout returns an empty tensor itself. With one variable for both, the trace would serve no other size."""
+    return input.clone() if train and p and rec.trace.varies(input) else input
 
 
 _INFERENCE_ONLY = (

@@ -59,17 +59,29 @@ def _index(rec: TensorRecording, method: Any, tensor: torch.Tensor, index: Any, 
     masks = [part for part in parts if _is_mask(part)]
     is_a_fill = value and not getattr(value[0], "ndim", 0) and sum(map(rec.is_tensor, parts)) == 1
     if masks and not is_a_fill and all(map(rec.trace.may_measure, (tensor, *masks))) and _fit(rec, tensor, parts):
-        expanded: list[Any] = []
-        for part in parts:
-            expanded += record(rec, torch.unbind, _positions(rec, None, part), 1) if _is_mask(part) else [part]
-        return _record_as_positions(rec, method, (tensor, index, *value), tuple(expanded))
+        return _record_as_positions(rec, method, (tensor, index, *value), parts)
     if not value and (view := view_in_guards(rec, tensor, index)) is not None:
         return view
     return operation(rec, method, *selected(rec, tensor, index), *value)
 
 
-def _record_as_positions(rec: TensorRecording, method: Any, args: tuple[Any, ...], index: tuple[Any, ...]) -> Any:
+@rule(torch.Tensor.index_put, torch.Tensor.index_put_, torch.index_put, torch.index_put_)
+def _index_put(rec: TensorRecording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The gradient of the values is a selection."""
+    if len(args) > 2 and set(kwargs) <= {"accumulate"} and rec.is_tensor(args[2]) and type(args[1]) in (tuple, list):
+        tensor, parts = args[0], tuple(items_of(rec, args[1]))
+        masks = [part for part in parts if _is_mask(part)]
+        selects = masks and all(map(rec.trace.may_measure, (tensor, args[2], *masks))) and args[2].requires_grad
+        if selects and _fit(rec, tensor, parts):
+            return _record_as_positions(rec, function, (tensor, parts, *args[2:], *kwargs.values()), parts)
+    return operation(rec, function, *args, **kwargs)
+
+
+def _record_as_positions(rec: TensorRecording, method: Any, args: tuple[Any, ...], parts: tuple[Any, ...]) -> Any:
     """The call itself is given the masks, so that autograd saves what it saves in eager."""
+    index: tuple[Any, ...] = ()
+    for part in parts:
+        index += record(rec, torch.unbind, _positions(rec, None, part), 1) if _is_mask(part) else (part,)
     rec.attempt.break_if_hinted(Kind.UNTRACEABLE_CALL, method.__name__)
     traced = template(rec, (args[0], as_numbers(rec, index), *args[2:]), takes_runtime_numbers(method))
     return record_as(rec, method, args, traced, result_template, method.__name__)
