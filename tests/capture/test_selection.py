@@ -120,6 +120,10 @@ RESULTS = {
     "dropout beside its input": lambda x, mask: (rows := x[mask]) + F.dropout(rows) + F.alpha_dropout(rows, 0.3, True),
     "is_contiguous": lambda x, mask: x * x[mask][:, 0].is_contiguous(),
     "a contiguous slice": lambda x, mask: x * x.t().contiguous()[:, : mask.sum()].is_contiguous(),
+    "a slice of two": lambda x, mask: x[:, :2][:, : mask[:2].sum()].sum(1),
+    "the tail of one": lambda x, mask: x[:1][mask[:1].sum() :].sum(0),
+    "a fixed slice of a longer size": lambda x, mask: torch.cat([x[:3], x[mask]])[:4].sum(0),
+    "a diagonal": lambda x, mask: torch.cat([x[:3], x[mask]]).repeat(1, 2)[:, :4].diagonal().sum(),
     "one element": lambda x, mask: x[:1][mask[:1]] + 1,
     "a mean": lambda x, mask: x[mask].mean(),
     "a sliced length": lambda x, mask: x[: mask.sum()].sum(0),
@@ -308,3 +312,26 @@ def test_a_call_that_returned_an_empty_argument_serves_only_that_count(monkeypat
         return [compiled(torch.randn(12, 8), with_trues(count)) for count in (0, 0, 5, 3, 0, 7)]
 
     assert compare(scenario, backend="fuse").last.compilations == 2
+
+
+def test_a_slice_of_the_whole_of_a_width_that_varies():
+    def scenario(jit):
+        compiled, grads = jit(lambda x, n: x[:, : int(n)].contiguous()), []
+        for rows, width, n in [(3, 5, 2), (4, 6, 3), (5, 7, 4), (3, 5, 5), (4, 9, 9), (3, 5, 2), (2, 6, 6)]:
+            x = torch.randn(rows, width, requires_grad=True)
+            grads += torch.autograd.grad(compiled(x * 1, torch.tensor(n)).sin().sum(), x)
+        return grads
+
+    assert not compare(scenario, backend="fuse").warnings
+
+
+@pytest.mark.parametrize("from_data", (False, True))
+def test_padding_by_nothing_keeps_the_layout_and_so_the_dropout_mask(from_data):
+    def step(x, y):
+        return F.dropout(F.pad(x.transpose(1, 2), (0, int(y.sum()) if from_data else len(y) - x.size(1))))
+
+    def scenario(jit):
+        compiled, lengths = jit(step), [(4, 3), (5, 4), (6, 2), (6, 0), (5, 3), (7, 0), (4, 5), (8, 0)]
+        return [compiled(torch.randn(2, n, 3), torch.arange(n + more) < more).clone() for n, more in lengths]
+
+    assert not compare(scenario, backend="fuse").warnings

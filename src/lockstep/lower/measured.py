@@ -17,7 +17,7 @@ from lockstep.graph.signature import Binding, Signature, names_in
 from lockstep.lower.numbers import hint_of
 from lockstep.lower.probe import Outcome
 from lockstep.lower.symbolic import SymbolicStandIns
-from lockstep.torch_private import Operator
+from lockstep.torch_private import Operator, schema_of
 from lockstep.trace.ir import NumberVar, Trace
 
 _COMPARISONS = {"bool": "{} != 0", "eq": "{} == {}", "ne": "{} != {}"}
@@ -32,10 +32,9 @@ class MeasuredStandIns(SymbolicStandIns):
         super().__init__(trace)
         self._fixed = fixed
         typical: Any = {node.result: node.typical or node.result.example for node in trace.measurements()}
-        self._measured = {var: self.shapes.new_symbol(max(value, sizes.LEAST)) for var, value in typical.items()}
+        self._measured = {var: self.shapes.new_symbol(max(n, sizes.LEAST), True) for var, n in typical.items()}
         self.names = {var: self.shapes.source(self.shapes.formula(each)) for var, each in self._measured.items()}
         self._bounds: dict[str, int] = {}
-        self._conditions: dict[str, None] = {}
         self._known: set[str] = set()
         self._copies_only_if_needed = False  # of the call that is being made
         self._extents: set[Any] = set()  # the formulas of dimensions that depend on data
@@ -59,9 +58,6 @@ class MeasuredStandIns(SymbolicStandIns):
             raise Unsupported("a size that depends on the data has to agree with ones that are found later")
         self._known |= names
         return symbol, tuple(sorted(names))
-
-    def assume(self, condition: str) -> None:
-        self._conditions[condition] = None
 
     def vouches_for(self, op: str, args: list[Any], recorded: Any) -> bool:
         """PyTorch would decide a comparison as if each measured size were at least 2."""
@@ -117,9 +113,6 @@ class MeasuredStandIns(SymbolicStandIns):
             return not any(each.is_integer and each.is_positive for each in multiples)
         return not _only_differs(source)
 
-    def assumptions(self) -> tuple[str, ...]:
-        return *super().assumptions(), *self._conditions
-
     def signature(self) -> Signature:
         return replace(super().signature(), measured=tuple(self.names.values()))
 
@@ -138,12 +131,44 @@ class MeasuredStandIns(SymbolicStandIns):
         if any(type(each) is int and each == -1 for each in given):
             for size in filter(sizes.measured, map(self.size, given)):
                 self.assume(f"{size} != 0")
+        if target is torch.Tensor.__getitem__ or target is torch.Tensor.__setitem__:
+            self._keep_whole_slices(*args()[:2])
         return super().calling(target, args)
 
+    def _keep_whole_slices(self, tensor: torch.Tensor, index: Any) -> None:
+        """Indexing calls no operator for a slice that reaches the end, so `_keep_bounds` would not see it."""
+        parts = index if type(index) is tuple else ()
+        widths, dim = list(map(_dims_taken, parts)), 0
+        for part, width in zip(parts, widths, strict=True):
+            if type(part) is slice and isinstance(part.stop, int | torch.SymInt):
+                length, stop = self.size(tensor.shape[dim]), self.size(part.stop)
+                if sizes.measured(length, stop) and sizes.hint(length) <= sizes.hint(stop):
+                    self.assume(f"{length} <= {stop}")
+            dim += tensor.ndim - sum(widths) if part is ... else width
+
     def run_view(self, op: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        if op.is_view or torch.Tag.inplace_view in op.tags:
-            self._exclude_special_cases(op, args, kwargs, [self.shape(args[0].shape)])
-        return super().run_view(op, args, kwargs)
+        if not (op.is_view or torch.Tag.inplace_view in op.tags):
+            return super().run_view(op, args, kwargs)
+        self._exclude_special_cases(op, args, kwargs, [shape := self.shape(args[0].shape)])
+        result = super().run_view(op, args, kwargs)
+        if op is torch.ops.aten.slice.Tensor or op is torch.ops.aten.select.int:
+            self._keep_bounds(op, args, kwargs, shape, result)
+        return result
+
+    def _keep_bounds(self, op: Operator, args: Any, kwargs: Any, shape: Sequence[int], result: torch.Tensor) -> None:
+        """PyTorch clamps and wraps a bound with no guard if a measured size of 2 or more would decide how."""
+        dim, *bounds = (
+            self.size(schema.argument(op, args, kwargs, each.name, each.default_value))
+            for each in schema_of(op).arguments[1:]
+        )
+        if not sizes.measured(length := shape[dim], *bounds):
+            return
+        for bound in filter(sizes.measured, bounds):
+            self.assume(f"({bound} < 0) is {sizes.hint(bound) < 0}")
+        if op is torch.ops.aten.select.int:
+            self.assume(f"-{length} <= {bounds[0]} < {length}")
+        else:
+            self.assume(f"len(range({length})[slice{tuple(bounds)}]) == {self.size(result.shape[dim])}")
 
     def outcome(self, op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Outcome:
         views = [each for each in operands((args, tuple(kwargs.values()))) if type(each) is View]
@@ -183,8 +208,20 @@ class MeasuredStandIns(SymbolicStandIns):
                     last = shapes[0][0] if end is None or sizes.hint(end) >= _WHOLE else end
                     self.assume(f"0 <= {start or 0} <= {last} <= {shapes[0][0]}")
                 return
+        compares = schema.name_of(op) in ("unfold", "diagonal", "split", "unsafe_split")  # a size with some other
         for size in (size for shape in shapes for size in shape if sizes.measured(size)):
-            self.assume(f"{size} >= {sizes.LEAST}")
+            self.assume(f"{size} >= {max(_at_least(size), sizes.LEAST) if compares else sizes.LEAST}")
+
+
+def _dims_taken(part: Any) -> int:
+    if isinstance(part, torch.Tensor) and part.dtype in (torch.bool, torch.uint8):
+        return part.ndim
+    return 0 if part is None or part is ... or type(part) is bool else 1
+
+
+def _at_least(size: Any) -> int:
+    """What PyTorch takes for granted of a size such as `n + 3`."""
+    return sizes.evaluate(size.terms, lambda _: sizes.LEAST) if all(scale > 0 for _, scale in size.terms) else 0
 
 
 def _only_differs(guard: str) -> bool:

@@ -86,6 +86,7 @@ class SymbolicStandIns(StandIns):
         self._converted: dict[Any, int] = {}
         self._formulas: dict[sizes.Variable, torch.SymInt] = {}
         self._outcomes: dict[Any, Outcome] = {}
+        self._conditions: dict[str, None] = {}
         self._named_with = 0  # how many equalities the names in the graph take account of
 
     def restart(self) -> None:
@@ -166,7 +167,10 @@ class SymbolicStandIns(StandIns):
         """In an order in which each is safe to evaluate once those before it hold."""
         symbols = [f"{name} >= {sizes.LEAST}" for name in (*self._names.values(), *self._gap_names.values())]
         formulas = [f"{each.source} >= {sizes.LEAST}" for each in self._formulas if each.bound is None]
-        return tuple(dict.fromkeys((*symbols, *self.shapes.guards(self.is_needed), *formulas)))
+        return tuple(dict.fromkeys((*symbols, *self.shapes.guards(self.is_needed), *formulas, *self._conditions)))
+
+    def assume(self, condition: str) -> None:
+        self._conditions[condition] = None
 
     def is_needed(self, guard: Any) -> bool:
         return True
@@ -339,6 +343,8 @@ class SymbolicStandIns(StandIns):
                 raise Unsupported(f"PyTorch's formula for the size of what {op} returns is wrong")
             return TensorMeta(shape, _strides_like(shape, strides, expected), expected.dtype, expected.device)
 
+        if op is torch.ops.aten.constant_pad_nd.default:
+            self._keep_layout_of_padding(*args[:2])
         args, kwargs = mapped(args, self._fake), {name: mapped(part, self._fake) for name, part in kwargs.items()}
         if op in properties.PUTS_AT_INDICES and all(each is None or each.dtype is not torch.bool for each in args[1]):
             selected, values = self._run_fake(torch.ops.aten.index.Tensor, args[:2], {}), args[2]
@@ -347,6 +353,12 @@ class SymbolicStandIns(StandIns):
         returned = self._run_fake(*_without_generator(op, args, kwargs))
         written = tuple(map(formulas, outcome.written, schema.written_arguments(op, args, kwargs)))
         return Outcome(formulas(outcome.returned, returned), written)
+
+    def _keep_layout_of_padding(self, x: View, pads: Sequence[int]) -> None:
+        """Eager keeps the order of dimensions only if it adds nothing, and the fake kernel has no guard for that."""
+        order = [dim for dim in layout.memory_order(x.strides) if x.shape[dim] != 1]
+        if order != sorted(order) and Size in map(type, pads):
+            self.assume(f"(max({list(pads)}) > 0) is {max(map(sizes.hint, pads)) > 0}")
 
 
 def _leaders(trace: Trace) -> dict[TensorVar, TensorVar]:

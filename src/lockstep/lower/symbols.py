@@ -89,8 +89,9 @@ class Symbols:
             node.prepare_answers()
         return self._nodes[key]
 
-    def new_symbol(self, value: int) -> torch.SymInt:
-        symbol = torch_private.new_size_symbol(self.mode, f"size{len(self._hints)}", value)
+    def new_symbol(self, value: int, is_measured: bool = False) -> torch.SymInt:
+        """A measured size is known too late to stand for an input's, so where the two are equal the input's is kept."""
+        symbol = torch_private.new_size_symbol(self.mode, f"size{len(self._hints)}", value, is_measured)
         self._hints[symbol] = value
         return self.number(symbol)
 

@@ -27,11 +27,13 @@ def new_fake_mode() -> Any:
     return mode
 
 
-def new_size_symbol(mode: Any, name: str, value: int) -> Any:
+def new_size_symbol(mode: Any, name: str, value: int, gives_way: bool) -> Any:
+    """Of two symbols that turn out to be equal, one that `gives_way` is the one that is replaced."""
     from torch._guards import Source
     from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-    source = type("InputSize", (Source,), {"_name_template": name, "name": name})()
+    members = {"_name_template": name, "name": name, "is_ephemeral": lambda self: gives_way}
+    source = type("InputSize", (Source,), members)()
     return mode.shape_env.create_symbol(value, source, DimDynamic.DYNAMIC)
 
 
