@@ -249,6 +249,8 @@ class Rehearsal(LoggingReplay):
 
     def _on_sizes(self, op: str, args: list[Any], recorded: Any = None) -> Any:
         """A comparison is decided now, and guarded."""
+        if torch.SymInt in map(type, args):  # PyTorch 2.11 would put SymPy's `true` into the formula
+            args = [int(arg) if type(arg) is bool else arg for arg in args]
         if self.stand_ins.vouches_for(op, args, recorded):
             return recorded
         result = _KEEPING_FORMULAS.get(op, OPERATORS[op])(*args)
