@@ -32,7 +32,9 @@ class MeasuredStandIns(SymbolicStandIns):
         super().__init__(trace)
         self._fixed = fixed
         typical: Any = {node.result: node.typical or node.result.example for node in trace.measurements()}
-        self._measured = {var: self.shapes.new_symbol(max(n, sizes.LEAST), True) for var, n in typical.items()}
+        self._measured = {
+            var: self.shapes.new_symbol(max(n, sizes.LEAST), is_measured=True) for var, n in typical.items()
+        }
         self.names = {var: self.shapes.source(self.shapes.formula(each)) for var, each in self._measured.items()}
         self._bounds: dict[str, int] = {}
         self._known: set[str] = set()

@@ -39,13 +39,6 @@ HigherOrderOperator = torch._ops.HigherOrderOperator
 CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # the key for the user's `context_fn` in a checkpointed graph's `meta`
 
 
-def compiled_module_class() -> Any:
-    """What torch.compile wraps a module in. It takes the module, and a function that compiles a callable."""
-    import torch._dynamo
-
-    return torch._dynamo.OptimizedModule
-
-
 def skip_dynamo_frame(reason: str) -> NoReturn:
     """From within a backend, make Dynamo drop its graph and run the function as plain Python."""
     raise torch._dynamo.exc.SkipFrame(reason)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lockstep import api, torch_private, wrappers
+from lockstep import api, wrappers
 from lockstep.capture.registry import TYPE_RULES, redirect, rule
 from lockstep.capture.rules.calls import interpret
 from lockstep.tools.run.state import this_run
@@ -46,7 +46,9 @@ def compile_for_script(model: Any) -> Any:
         if not callable(model):
             raise TypeError(f"torch.compile needs a callable, not a {type(model).__name__}")
         return Deferred(model)
-    wrapper = torch_private.compiled_module_class()
+    from torch._dynamo import OptimizedModule  # slow to import, and needed only here
+
+    wrapper: Any = OptimizedModule
     redirect(wrapper.__call__, torch.nn.Module.__call__)
     for member in vars(wrapper).values():
         function = member.fget if isinstance(member, property) else member
