@@ -39,8 +39,7 @@ LONG := $(foreach each,3.12 3.13 3.14,'tests/capture/test_language.py::test_othe
 	tests/integrations/test_backends.py::test_inductor_trains_with_eagers_dropout_masks \
 	tests/integrations/test_transformers.py::test_twenty_relus_take_less_memory_than_in_eager \
 	'tests/operators/test_recurrent.py::test_packed_lengths_change_without_recompiling[True]' \
-	$(addprefix tests/tools/run/test_scripts.py::,test_two_ranks test_trainers test_other_processes test_loops_of_many_styles \
-		test_the_rules_for_libraries_apply_without_a_trainer) \
+	$(addprefix tests/tools/run/test_scripts.py::,test_two_ranks test_trainers test_other_processes test_the_rules_for_libraries_apply_without_a_trainer) \
 	'tests/integrations/test_trl.py::test_one_graph_over_epochs_with_accumulation[DPO]' \
 	tests/integrations/test_sentence_transformers.py::test_generated_code \
 	tests/gpu/test_processes.py::test_lockstep_run_compiles_a_script_for_cuda \

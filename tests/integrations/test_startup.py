@@ -193,6 +193,7 @@ def test_lockstep_run_runs_the_script(damage, name, tmp_path):
 
 def test_a_name_in_a_module_that_is_loaded_late(monkeypatch):
     monkeypatch.delenv("LOCKSTEP_STRICT")
+    torch_private.new_fake_mode()  # PyTorch's own imports of the module must not be the ones that fail
     monkeypatch.setitem(sys.modules, "torch._dispatch.python", None)
     step = lockstep.compile(lambda x: x.cumsum(0) * 2, dynamic=True)
     with pytest.warns(lockstep.EagerWarning, match="this PyTorch lacks a name .*torch._dispatch.python") as caught:
